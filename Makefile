@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test lint stubs docs chaos bench
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/demo.py $(if $(MODEL),--model "$(MODEL)") $(if $(CONFIG),--config "$(CONFIG)")
+
+test: $(INSTALLED)
+	$(BIN)/pytest -q -n 3 --dist worksteal
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/python scripts/stubs.py --check
+
+stubs: $(INSTALLED)
+	$(BIN)/python scripts/stubs.py
+
+chaos: $(INSTALLED)
+	$(BIN)/pytest -q -s tests/test_chaos.py --patience 14400 -o faulthandler_timeout=0 \
+		--chaos-seed $(or $(SEED),1) --chaos-turns $(or $(TURNS),2000)
+
+bench: $(INSTALLED)
+	$(BIN)/python bench/run.py $(ONLY)
+
+# The link gives mypy a folder that is named after the package.
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	mkdir -p .venv/src
+	ln -sfn ../.. .venv/src/turngate
+	touch $@

@@ -1,0 +1,161 @@
+"""What every model call goes through, whatever it is for: admission, the request, settlement."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from opentelemetry.trace import SpanKind
+
+from ..contracts import messages, telemetry
+from ..contracts.history import Step, Text, UserMessage
+from ..contracts.models import Delta, Finish, Model, ModelRequest, ProviderFailure, Reply
+from ..contracts.money import METERS, Report, Usage
+from ..contracts.text import byte_size
+from ..contracts.turns import Progress, Purpose
+from ..db import settlement
+from ..db.admission import Admitted, Ask
+from ..db.fence import Superseded
+from ..db.rows import TurnRow
+from ..db.transaction import Transaction
+from ..providers.provider import Provider
+from ..rules import sizes
+from ..rules.admission import LEAST_OUTPUT_TOKENS
+from ..rules.retries import Clock
+from .turn import ClaimedTurn
+
+
+def single_prompt(
+    purpose: Purpose, model: Model, provider: Provider, instructions: str, text: str, cap: int
+) -> tuple[ModelRequest, Ask]:
+    """A request that stands apart from the conversation."""
+    request = ModelRequest(
+        model,
+        instructions,
+        [UserMessage((Text(text),))],
+        cap,
+        reasoning_effort=model.reasoning_effort,
+    )
+    size = byte_size(instructions + text)
+    expected, bound = Usage(sizes.tokens(size)), Usage(size + 2 * sizes.TEMPLATE_TOKENS)
+    return request, Ask(purpose, model, provider.config, expected, bound, cap)
+
+
+class Call:
+    """An admitted model call."""
+
+    def __init__(self, turn: ClaimedTurn, admitted: Admitted, request: ModelRequest) -> None:
+        self.id = admitted.call.id
+        self.admitted = admitted
+        self.result: Reply | ProviderFailure | None = None
+        self._turn = turn
+        self._is_lowered = admitted.output_tokens < request.max_output_tokens
+        self._request = replace(
+            request,
+            call_id=self.id,
+            max_output_tokens=admitted.output_tokens,
+            cache_key=request.cache_key or self.id,
+        )
+        self._streamed_bytes = 0
+
+    async def send(self, emit: Callable[[Delta], None] = lambda delta: None) -> None:
+        request, model = self._request, self._request.model
+        labels, started = {"provider": model.provider}, time.monotonic()
+
+        def take(delta: Delta) -> None:
+            if not self._streamed_bytes:
+                telemetry.first_token_time.record(time.monotonic() - started, labels)
+            self._streamed_bytes += byte_size(delta.text)
+            emit(delta)
+
+        attributes = {
+            telemetry.OPERATION: "chat",
+            telemetry.PROVIDER: model.provider,
+            telemetry.REQUEST_MODEL: model.upstream,
+            telemetry.CONVERSATION: self._turn.session.id,
+            telemetry.PURPOSE: self.admitted.call.terms.purpose,
+        }
+        with telemetry.span(f"chat {model.upstream}", attributes, kind=SpanKind.CLIENT) as span:
+            try:
+                self.result = await self._turn.runtime.provider(model.provider).call(request, take)
+            except ProviderFailure as failure:
+                self.result = failure
+                telemetry.fail(span, failure.kind)
+            if span.is_recording():
+                self._describe()
+        is_failed = isinstance(self.result, ProviderFailure)
+        result = self.result.kind if isinstance(self.result, ProviderFailure) else "completed"
+        telemetry.model_calls.add(1, labels | {"result": result})
+        if not is_failed and (report := self.result.report):
+            for meter in METERS:
+                if meter.endswith("_tokens") and (count := getattr(report.usage, meter)):
+                    telemetry.tokens.add(count, labels | {"meter": meter})
+
+    def _describe(self) -> None:
+        report = self.report
+        telemetry.describe(
+            {
+                telemetry.REQUEST_MAX_TOKENS: self.admitted.output_tokens,
+                telemetry.RESPONSE_ID: report.response_id,
+                telemetry.INPUT_TOKENS: report.usage.prompt_tokens,
+                telemetry.OUTPUT_TOKENS: report.usage.output_tokens,
+            }
+        )
+        if isinstance(reply := self.result, Reply):
+            telemetry.describe({telemetry.FINISH_REASONS: [reply.finish.value]})
+            if self._turn.services.settings.trace_content:
+                telemetry.describe(
+                    {
+                        telemetry.INPUT_MESSAGES: messages.as_gen_ai(self._request.items),
+                        telemetry.OUTPUT_MESSAGES: messages.as_gen_ai([Step("", "", reply.blocks)]),
+                    }
+                )
+
+    @property
+    def report(self) -> Report:
+        """The provider's figures; zero if it refused the call; else our estimate."""
+        result, call = self.result, self.admitted.call
+        if result and result.report:
+            return result.report
+        if isinstance(result, Reply):
+            return call.estimate(result.output_bytes, result.response_id)
+        return Report(Usage()) if result and result.refused else call.estimate(self._streamed_bytes)
+
+    @property
+    def is_cut_by_budget(self) -> bool:
+        reply = self.result
+        if not self._is_lowered or not isinstance(reply, Reply):
+            return False
+        return reply.finish is Finish.LENGTH and not Step("", "", reply.blocks).calls
+
+    def wait_for_more_budget(self, progress: Progress) -> None:
+        """Asking again with no higher a cap would only be cut off again."""
+        progress.retries.least_output_tokens = self.admitted.output_tokens + LEAST_OUTPUT_TOKENS
+
+    def clock(self, tx: Transaction) -> Clock:
+        return Clock(tx.now, self._turn.runtime.config.turns.retry_base_seconds, random.random())
+
+    async def commit(
+        self, outcome: settlement.Outcome, record: Callable[[Transaction, TurnRow], None]
+    ) -> None:
+        """Settle the call, in the transaction that records what came of it."""
+        call, report = self.admitted.call, self.report
+
+        async def write(tx: Transaction, row: TurnRow) -> None:
+            record(tx, row)
+            await settlement.settle(tx, row, call, outcome, report)
+
+        await self._turn.write(call.terms.purpose, write)
+
+    def __enter__(self) -> "Call":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """Whoever superseded the attempt has settled by estimate. The real figures still count."""
+        report = self.result and self.result.report
+        if report and isinstance(error, Superseded | asyncio.CancelledError):
+            database = self._turn.services.database
+            database.background.spawn(
+                "correct", settlement.correct(database, self.admitted.call, report)
+            )

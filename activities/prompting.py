@@ -1,0 +1,159 @@
+"""Measuring a turn's context, and making its next request."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+from ..contracts import pb
+from ..contracts.models import Model, ModelRequest
+from ..contracts.money import Usage
+from ..contracts.text import byte_size
+from ..contracts.turns import ContextState
+from ..db.admission import Ask, Shown
+from ..providers.catalog import meter_of
+from ..providers.provider import Provider
+from ..rules import compaction, images, prompts, sizes
+from .image_supply import ImageSupply, Routed
+from .turn import ClaimedTurn
+
+# What a hold allows for a provider-run tool that sets no `max_uses`, and for each use's results.
+_PROVIDER_TOOL_USES = 5
+_TOKENS_PER_USE = 8_000
+
+
+@dataclass(frozen=True, slots=True)
+class Fullness:
+    size: sizes.Size
+    window: int
+    # The tokens at which the context is compacted, and those of them that no item can have.
+    limit: int
+    fixed: int
+    max_images: int
+
+    @property
+    def is_full(self) -> bool:
+        return self.size.tokens >= self.limit
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    request: ModelRequest
+    ask: Ask
+    routes: dict[str, Routed]
+    # What the session keeps if the provider takes this prompt.
+    state: ContextState
+    base: int
+    prefix: int
+
+
+class Prompter:
+    def __init__(self, turn: ClaimedTurn) -> None:
+        self._turn = turn
+        self._images = ImageSupply(turn)
+        self._instructions = prompts.instructions(
+            turn.frozen.agent.instructions, turn.frozen.plan.output_schema_json
+        )
+
+    def provider_of(self, model: Model) -> Provider:
+        return self._turn.runtime.provider(model.provider)
+
+    @property
+    def cache_key(self) -> str:
+        """One for each session and compaction. It tells the provider nothing."""
+        session = self._turn.session
+        return hashlib.sha256(f"{session.id}/{session.context.start}".encode()).hexdigest()[:32]
+
+    def _output_cap(self, window: int) -> int:
+        turn, cap = self._turn, self._turn.model.max_output_tokens
+        # A window that was learned from the server may be smaller than the cap.
+        return min(turn.frozen.agent.max_output_tokens or cap, cap if cap < window else window // 4)
+
+    def _base(self) -> tuple[int, int]:
+        """A checksum of what comes before the items, and its size."""
+        turn, state = self._turn, self._turn.session.context
+        _, tools = turn.toolbox.offer(state.has_stored_output)
+        fixed = self._instructions + tools
+        return prompts.checksum(f"{turn.model.origin} {state.start} {fixed}"), byte_size(fixed)
+
+    async def fullness(self) -> Fullness:
+        turn, config = self._turn, self._turn.runtime.config.context
+        provider = self.provider_of(turn.model)
+        window = await provider.context_window(turn.model)
+        base, fixed_bytes = self._base()
+        has_tools = bool(turn.toolbox.offer(turn.session.context.has_stored_output)[0])
+        max_images = images.usual_count(config, provider.config.image_max_count) * turn.model.images
+        size = sizes.measure(turn.context, base, fixed_bytes, has_tools, max_images)
+        limit = int(config.compact_at * (window - self._output_cap(window)))
+        return Fullness(size, window, limit, sizes.tokens(fixed_bytes), max_images)
+
+    async def needs_compaction(self) -> bool:
+        turn = self._turn
+        if turn.progress.just_compacted or not (fullness := await self.fullness()).is_full:
+            return False
+        return compaction.can_help(
+            turn.context, turn.row.id, fullness.window - fullness.fixed, fullness.max_images
+        )
+
+    async def prompt(self) -> Prompt:
+        turn, agent, model = self._turn, self._turn.frozen.agent, self._turn.model
+        progress, provider = turn.progress, self.provider_of(model)
+        state = prompts.with_caution(
+            turn.session.context, progress.retries.caution, turn.context, turn.row.id
+        )
+        routes = await self._images.route(provider, state)
+        view = prompts.View(
+            origin=model.origin,
+            base=self._base()[0],
+            binds_reasoning=provider.binds_reasoning,
+            moves_tool_images=provider.moves_tool_images,
+            plain_before=state.plain_before,
+            withheld=tuple(state.withheld),
+            images={i: "" if routed.image else routed.reasons[0] for i, routed in routes.items()},
+        )
+        items, prefix = prompts.build(turn.context, view)
+        fullness = await self.fullness()
+        tools, _ = turn.toolbox.offer(state.has_stored_output)
+        temperature = agent.temperature if agent.HasField("temperature") else None
+        top_p = agent.top_p if agent.HasField("top_p") else None
+        if progress.loosen_sampling:
+            temperature, top_p = max(temperature or 0, 1.0), None
+        schema = turn.frozen.plan.output_schema_json if model.native_output_schema else ""
+        request = ModelRequest(
+            model=model,
+            instructions=self._instructions,
+            items=items,
+            max_output_tokens=self._output_cap(fullness.window),
+            cache_key=self.cache_key,
+            images={i: routed.image for i, routed in routes.items() if routed.image},
+            tools=tools,
+            provider_tools=[
+                model.provider_tools[ref.name]
+                for ref in agent.tools
+                if ref.name in model.provider_tools and ref.policy != pb.TOOL_POLICY_DENY
+            ],
+            tools_off=progress.wrapping_up,
+            output_schema=json.loads(schema) if schema else None,
+            reasoning_effort=agent.reasoning_effort or model.reasoning_effort,
+            temperature=temperature if model.sampling else None,
+            top_p=top_p if model.sampling else None,
+            service_tier=agent.service_tier if agent.service_tier in model.tariff.prices else "",
+            carry=progress.carry,
+        )
+        shown = Shown(state.start, turn.session.last_position, view, tuple(t.name for t in tools))
+        bound = _bound(request, fullness)
+        ask = Ask(
+            *("step", model, provider.config, fullness.size.expected, bound),
+            *(request.max_output_tokens, request.service_tier, shown),
+        )
+        return Prompt(request, ask, routes, state, view.base, prefix)
+
+
+def _bound(request: ModelRequest, fullness: Fullness) -> Usage:
+    """No prompt is billed for more than the window, but each provider-run tool adds to that."""
+    unusual_images = max(len(request.images) - fullness.max_images, 0)
+    tokens = fullness.size.bound_tokens + unusual_images * sizes.IMAGE_TOKEN_ALLOWANCE
+    bound = Usage(min(tokens, max(fullness.window, fullness.size.tokens)))
+    for tool in request.provider_tools:
+        uses, meter = tool.get("max_uses", _PROVIDER_TOOL_USES), meter_of(tool)
+        bound += Usage(uses * _TOKENS_PER_USE, **({meter: uses} if meter else {}))
+    return bound

@@ -1,0 +1,59 @@
+"""A session's title, written beside its first turn. Nothing here can delay or fail the turn."""
+
+import asyncio
+from contextlib import suppress
+
+from ..contracts.errors import NotFound
+from ..contracts.history import Step, Text, UserMessage
+from ..contracts.models import Model, Reply
+from ..contracts.text import head_and_tail, one_line
+from ..db.admission import Admitted, admit_aside
+from ..db.fence import Superseded
+from ..db.rows import TurnRow
+from ..db.sessions import offer_title
+from ..db.settlement import Outcome, settle
+from ..db.transaction import Transaction, transaction
+from .model_calls import Call, single_prompt
+from .turn import ClaimedTurn
+
+_INSTRUCTIONS = "Write a title of at most six words for a conversation that begins as follows. Write only the title."
+_MAX_OUTPUT_TOKENS = 512
+
+
+def begin_title(turn: ClaimedTurn) -> None:
+    model = turn.frozen.plan.title_model
+    if model and turn.session.wants_title and not turn.progress.steps:
+        turn.services.database.background.spawn("title", _write_title(turn, model))
+
+
+async def _write_title(turn: ClaimedTurn, model: Model) -> None:
+    parts = [p for e in turn.context if isinstance(e.item, UserMessage) for p in e.item.parts]
+    opening = head_and_tail("\n".join(part.text for part in parts if isinstance(part, Text)), 1000)
+    provider, cap = (
+        turn.runtime.provider(model.provider),
+        min(model.max_output_tokens, _MAX_OUTPUT_TOKENS),
+    )
+    request, ask = single_prompt(
+        "title", model, provider, _INSTRUCTIONS, opening or "An image.", cap
+    )
+
+    async def admit(tx: Transaction, row: TurnRow) -> Admitted | None:
+        session = tx.session_of(row)
+        admitted = await admit_aside(tx, row, ask) if session.wants_title else None
+        session.wants_title &= not admitted
+        return admitted
+
+    with suppress(Superseded, NotFound):
+        if not (admitted := await turn.write("title admission", admit)):
+            return
+        with Call(turn, admitted, request) as call:
+            with suppress(asyncio.CancelledError):
+                await call.send()
+            reply = call.result if isinstance(call.result, Reply) else None
+            title = one_line(Step("", "", reply.blocks).text if reply else "", 60).strip("\"'*# ")
+            # This may outlast the turn, so it is not the attempt's write.
+            async with transaction(turn.services.database) as tx:
+                row = await tx.turn(turn.row.id)
+                outcome: Outcome = "completed" if reply else "failed" if call.result else "lost"
+                if await settle(tx, row, admitted.call, outcome, call.report) and title:
+                    await offer_title(tx, row, title)

@@ -1,0 +1,157 @@
+"""BillingService."""
+
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from ..contracts import limits, pb
+from ..contracts.errors import Invalid
+from ..db import accounts, feed, usage
+from ..db import limits as stored_limits
+from ..db.ledger import ALL_ACCOUNTS
+from . import checks, paging
+from .access import Caller, Door
+from .backend import Backend
+from .watching import following
+
+_CEILINGS = (pb.LIMIT_SCOPE_SESSION, pb.LIMIT_SCOPE_TURN)
+
+
+def moment(field: str, timestamp: Timestamp) -> datetime:
+    try:
+        return timestamp.ToDatetime(UTC)
+    except ValueError:
+        raise Invalid(field, "is not a valid time") from None
+
+
+class Billing:
+    def __init__(self, backend: Backend, door: Door) -> None:
+        self._backend = backend
+        self._database = backend.database
+        self._door = door
+
+    async def _scope(self, caller: Caller, account_id: str) -> str | None:
+        if caller.is_admin and account_id:
+            await accounts.get_account(self._backend.pool, account_id)
+        return caller.scope(account_id)
+
+    async def get_account(
+        self, request: pb.GetAccountRequest, caller: Caller
+    ) -> pb.GetAccountResponse:
+        account = await accounts.get_account(
+            self._backend.pool, caller.one_account(request.account_id)
+        )
+        if not caller.is_admin:
+            account.terms.ClearField("markup_percent")
+        return pb.GetAccountResponse(account=account)
+
+    async def _read(
+        self, caller: Caller, account_id: str | None, cursor: str, count: int
+    ) -> tuple[list[pb.BillingEvent], str]:
+        scope = f"billing {account_id or ALL_ACCOUNTS}"
+        after = paging.position(scope, cursor, 0, "cursor")
+        found = await feed.read_billing(self._database, account_id, after, count)
+        for _, event in found if not caller.is_admin else ():
+            if event.HasField("usage_recorded"):
+                event.usage_recorded.ClearField("cost_micros")
+            elif event.HasField("usage_corrected"):
+                event.usage_corrected.ClearField("cost_micros")
+        return [event for _, event in found], paging.token(scope, found[-1][0] if found else after)
+
+    async def list_billing_events(
+        self, request: pb.ListBillingEventsRequest, caller: Caller
+    ) -> pb.ListBillingEventsResponse:
+        account_id, size = (
+            await self._scope(caller, request.account_id),
+            paging.page_size(request.page_size),
+        )
+        events, cursor = await self._read(caller, account_id, request.cursor, size)
+        return pb.ListBillingEventsResponse(events=events, next_cursor=cursor)
+
+    async def watch_billing_events(
+        self, request: pb.WatchBillingEventsRequest, caller: Caller
+    ) -> AsyncIterator[pb.WatchBillingEventsResponse]:
+        account_id, cursor = await self._scope(caller, request.account_id), request.cursor
+        with following(self._backend, self._door, caller, account_id or ALL_ACCOUNTS) as follower:
+            while True:
+                events, cursor = await self._read(caller, account_id, cursor, paging.MAX_SIZE)
+                if await follower.is_keep_alive_due() or events:
+                    yield pb.WatchBillingEventsResponse(events=events, next_cursor=cursor)
+                if len(events) < paging.MAX_SIZE:
+                    await follower.wait()
+
+    async def get_usage(self, request: pb.GetUsageRequest, caller: Caller) -> pb.GetUsageResponse:
+        group_by = list(dict.fromkeys(request.group_by))
+        if unknown := [name for name in group_by if name not in usage.GROUPS]:
+            raise Invalid(
+                "group_by", f"unknown {unknown[0][:100]!r}; use {', '.join(usage.GROUPS)}"
+            )
+        start = datetime.now(UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
+        start = (
+            moment("start_time", request.start_time) if request.HasField("start_time") else start
+        )
+        end = (
+            moment("end_time", request.end_time)
+            if request.HasField("end_time")
+            else datetime.max.replace(tzinfo=UTC)
+        )
+        if end <= start:
+            raise Invalid("end_time", f"must be after the start, {start:%Y-%m-%d %H:%M:%S}")
+        scope, size = f"usage {group_by}", paging.page_size(request.page_size)
+        after: list[str] = paging.position(scope, request.page_token, [])
+        account_id = await self._scope(caller, request.account_id)
+        found = await usage.usage_totals(
+            self._backend.pool, account_id, (start, end), group_by, after or None, size + 1
+        )
+        totals, token = paging.page(scope, found, size)
+        for total in totals if not caller.is_admin else ():
+            total.ClearField("cost_micros")
+        return pb.GetUsageResponse(totals=totals, next_page_token=token)
+
+    async def set_limit(self, request: pb.SetLimitRequest, caller: Caller) -> pb.SetLimitResponse:
+        _check_limit(request.limit)
+        account_id = caller.one_account(request.account_id)
+        limit = await stored_limits.set_limit(
+            self._database, account_id, request.limit, caller.is_admin
+        )
+        return pb.SetLimitResponse(limit=limit)
+
+    async def list_limits(
+        self, request: pb.ListLimitsRequest, caller: Caller
+    ) -> pb.ListLimitsResponse:
+        await self._scope(caller, account_id := caller.one_account(request.account_id))
+        size, after = (
+            paging.page_size(request.page_size),
+            paging.position("limits", request.page_token, ""),
+        )
+        found = await stored_limits.list_limits(self._backend.pool, account_id, after, size + 1)
+        page, token = paging.page("limits", [(limit.id, limit) for limit in found], size)
+        return pb.ListLimitsResponse(limits=page, next_page_token=token)
+
+    async def delete_limit(
+        self, request: pb.DeleteLimitRequest, caller: Caller
+    ) -> pb.DeleteLimitResponse:
+        checks.required(request, "limit_id")
+        account_id = caller.one_account(request.account_id)
+        await stored_limits.delete_limit(
+            self._database, account_id, request.limit_id, caller.is_admin
+        )
+        return pb.DeleteLimitResponse()
+
+
+def _check_limit(limit: pb.Limit) -> None:
+    try:
+        checks.plain_fields(limit)
+        checks.required(limit, "scope", "meter")
+        checks.between("amount", limit.amount, 0, limits.MICROS)
+        if bool(limit.subject) == (limit.scope == pb.LIMIT_SCOPE_ACCOUNT):
+            raise Invalid("subject", "must be empty for the account, and set for any other scope")
+        if bool(limit.period) == (limit.scope in _CEILINGS):
+            raise Invalid(
+                "period", "must be unset for a turn or a session, and set for any other scope"
+            )
+        if limit.scope in _CEILINGS and limit.meter != pb.LIMIT_METER_COST:
+            raise Invalid("meter", "a turn or a session can be limited only in cost")
+    except Invalid as error:
+        raise Invalid(f"limit.{error.field}", error.problem) from None

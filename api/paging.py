@@ -1,0 +1,58 @@
+"""Page sizes, page tokens and cursors."""
+
+import base64
+import json
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from ..contracts import limits
+from ..contracts.errors import Invalid
+
+M = TypeVar("M", bound=Message)
+K = TypeVar("K")
+DEFAULT_SIZE, MAX_SIZE = 50, 500
+
+
+def page_size(asked: int) -> int:
+    if asked < 0:
+        raise Invalid("page_size", "may not be negative")
+    return min(asked or DEFAULT_SIZE, MAX_SIZE)
+
+
+def token(scope: str, position: object) -> str:
+    """`scope` names the list, so that a token cannot silently skip part of another."""
+    return base64.urlsafe_b64encode(json.dumps([scope, position]).encode()).decode()
+
+
+def position(scope: str, given: str, start: K, field: str = "page_token") -> K:
+    if not given:
+        return start
+    try:
+        found_scope, found = json.loads(base64.urlsafe_b64decode(given))
+    except (ValueError, TypeError):
+        found_scope = found = None
+    if found_scope != scope or type(found) is not type(start) or not _is_storable(found):
+        raise Invalid(field, "was not returned by this list")
+    return found
+
+
+def _is_storable(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(isinstance(item, str) and _is_storable(item) for item in value)
+    if isinstance(value, int):
+        return 0 <= value < 2**63
+    return not any(c == "\0" or "\ud800" <= c <= "\udfff" for c in value)
+
+
+def page(scope: str, found: Sequence[tuple[object, M]], size: int) -> tuple[list[M], str]:
+    """From up to `size + 1` positions and messages: those that fit, and the next page's token."""
+    messages: list[M] = []
+    total = 0
+    for _, message in found[:size]:
+        total += message.ByteSize()
+        if messages and total > limits.PAGE_BYTES:
+            break
+        messages.append(message)
+    return messages, token(scope, found[len(messages) - 1][0]) if len(found) > len(messages) else ""

@@ -1,0 +1,189 @@
+"""The gRPC server: every method gets the same authentication, checks, errors and telemetry."""
+
+import re
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
+
+import grpc
+import structlog
+from google.protobuf import message_factory
+from google.protobuf.any_pb2 import Any as AnyMessage
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import Message
+from google.rpc import error_details_pb2, status_pb2
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from grpc_status import rpc_status
+from opentelemetry.trace import SpanKind
+
+from ..contracts import limits, telemetry
+from ..contracts.errors import Denied, Invalid, Refusal, SetupError, Unavailable
+from ..contracts.settings import Settings
+from ..contracts.v1 import admin_service_pb2, billing_service_pb2, turn_service_pb2
+from ..db.database import OUTAGES
+from . import checks
+from .access import Caller, Door
+from .admin import Admin
+from .backend import Backend
+from .billing import Billing
+from .sessions import Sessions
+from .turns import Turns
+from .watching import Watching
+
+log = structlog.get_logger()
+Context = grpc.aio.ServicerContext[Any, Any]
+_SHORTEST_ADMIN_KEY = 16
+_OPTIONS = [
+    ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
+    # Two servers on one port would each get some of the calls.
+    ("grpc.so_reuseport", 0),
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # Calls that arrive together wait for the event loop, and must not be dropped meanwhile.
+    ("grpc.server.max_pending_requests", 20_000),
+    ("grpc.server.max_pending_requests_hard_limit", 20_000),
+]
+
+
+def _status_of(error: Exception) -> status_pb2.Status:
+    if isinstance(error, OUTAGES):
+        log.warning("Postgres is unavailable", error=repr(error))
+        error = Unavailable("the database is unavailable; try again")
+    if not isinstance(error, Refusal):
+        log.error("a request crashed", exc_info=error)
+        return status_pb2.Status(code=grpc.StatusCode.INTERNAL.value[0], message="internal error")
+    status = status_pb2.Status(
+        code=grpc.StatusCode[error.status].value[0], message=str(error)[:700]
+    )
+    if isinstance(error, Invalid):
+        violation = {"field": error.field[:300], "description": error.problem[:500]}
+        detail = AnyMessage()
+        detail.Pack(error_details_pb2.BadRequest(field_violations=[violation]))
+        status.details.append(detail)
+    return status
+
+
+class _Method:
+    def __init__(
+        self, descriptor: MethodDescriptor, handlers: Sequence[object], door: Door
+    ) -> None:
+        name = re.sub(r"(?<!^)(?=[A-Z])", "_", descriptor.name).lower()
+        [self._handle] = [getattr(owner, name) for owner in handlers if hasattr(owner, name)]
+        self._descriptor = descriptor
+        self._door = door
+        self._span_name = f"{descriptor.containing_service.full_name}/{descriptor.name}"
+
+    def handler(self) -> "grpc.RpcMethodHandler[Any, Any]":
+        parse = message_factory.GetMessageClass(self._descriptor.input_type).FromString
+        serialize = message_factory.GetMessageClass(self._descriptor.output_type).SerializeToString
+        if self._descriptor.server_streaming:
+            return grpc.unary_stream_rpc_method_handler(self._stream, parse, serialize)
+        return grpc.unary_unary_rpc_method_handler(self._unary, parse, serialize)
+
+    @asynccontextmanager
+    async def _serving(self, request: Message, context: Context) -> AsyncIterator[Caller]:
+        started, code = time.monotonic(), "OK"
+        metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
+        parent = telemetry.trace_of(metadata.get("traceparent", ""))
+        try:
+            with telemetry.span(self._span_name, parent=parent, kind=SpanKind.SERVER):
+                caller = await self._door.admit(metadata.get("authorization", ""))
+                if (
+                    self._descriptor.containing_service.name == "AdminService"
+                    and not caller.is_admin
+                ):
+                    raise Denied("this method needs the admin key")
+                checks.plain_fields(request)
+                yield caller
+        except Exception as error:
+            status = rpc_status.to_status(_status_of(error))
+            code = status.code.name
+            await context.abort_with_status(status)
+        finally:
+            if not self._descriptor.server_streaming:
+                labels = {"method": self._descriptor.name, "status": code}
+                telemetry.rpc_time.record(time.monotonic() - started, labels)
+
+    async def _unary(self, request: Message, context: Context) -> Message:
+        async with self._serving(request, context) as caller:
+            response: Message = await self._handle(request, caller)
+        return response
+
+    async def _stream(self, request: Message, context: Context) -> None:
+        async with (
+            self._serving(request, context) as caller,
+            aclosing(self._handle(request, caller)) as responses,
+        ):
+            async for response in responses:
+                try:
+                    await context.write(response)
+                except grpc.aio.BaseError:
+                    return
+
+
+class Server:
+    def __init__(self, backend: Backend, settings: Settings) -> None:
+        door = Door(backend, admin_key(settings))
+        self._server = grpc.aio.server(options=_OPTIONS)
+        self._health = health.aio.HealthServicer()
+        handlers: dict[Any, list[object]] = {
+            turn_service_pb2: [Sessions(backend), Turns(backend), Watching(backend, door)],
+            billing_service_pb2: [Billing(backend, door)],
+            admin_service_pb2: [Admin(backend)],
+        }
+        self._services = []
+        for module, owners in handlers.items():
+            [service] = module.DESCRIPTOR.services_by_name.values()
+            methods = {m.name: _Method(m, owners, door).handler() for m in service.methods}
+            generic = grpc.method_handlers_generic_handler(service.full_name, methods)
+            self._server.add_generic_rpc_handlers([generic])
+            self._services.append(service.full_name)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        listed = [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(listed, self._server)
+        self.port = self._bind(settings)
+
+    def _bind(self, settings: Settings) -> int:
+        certificate, key, ca = (
+            settings.tls_cert_file,
+            settings.tls_key_file,
+            settings.tls_client_ca_file,
+        )
+        try:
+            if not (certificate or key or ca):
+                return self._server.add_insecure_port(settings.listen)
+            if not (certificate and key):
+                raise SetupError("TLS needs both TURNGATE_TLS_CERT_FILE and TURNGATE_TLS_KEY_FILE")
+            credentials = grpc.ssl_server_credentials(
+                [(key.read_bytes(), certificate.read_bytes())],
+                root_certificates=ca.read_bytes() if ca else None,
+                require_client_auth=ca is not None,
+            )
+            return self._server.add_secure_port(settings.listen, credentials)
+        except RuntimeError:
+            hint = "TURNGATE_LISTEN and the TLS files" if certificate else "TURNGATE_LISTEN"
+            raise SetupError(f"cannot listen on {settings.listen}; check {hint}") from None
+
+    async def start(self) -> None:
+        await self.set_ready(True)
+        await self._server.start()
+
+    async def set_ready(self, is_ready: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for service in ("", *self._services):
+            await self._health.set(service, statuses.SERVING if is_ready else statuses.NOT_SERVING)
+
+    async def stop(self, grace_seconds: float) -> None:
+        """Streams end as UNAVAILABLE after the grace, and their clients resume elsewhere."""
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(grace_seconds)
+
+
+def admin_key(settings: Settings) -> str:
+    key = settings.require("admin_key")
+    if len(key) < _SHORTEST_ADMIN_KEY:
+        raise SetupError(f"TURNGATE_ADMIN_KEY needs {_SHORTEST_ADMIN_KEY} characters or more")
+    return key

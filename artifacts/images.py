@@ -1,0 +1,87 @@
+"""Checking images, and fitting them to a provider's limits. Decoding is off the event loop."""
+
+import asyncio
+import io
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from PIL import Image, ImageOps
+
+from ..contracts import limits
+from ..contracts.config import ProviderConfig
+
+_TYPES = {"PNG": "image/png", "JPEG": "image/jpeg", "WEBP": "image/webp", "GIF": "image/gif"}
+# The largest image takes 256 MB once decoded, so few are decoded at once.
+_decoders = ThreadPoolExecutor(2, "images")
+# Our own limit on pixels is lower than the one that Pillow warns of.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+class BadImage(Exception):
+    def __init__(self, reason: str, problem: str) -> None:
+        super().__init__(problem)
+        self.reason = reason
+
+
+@dataclass(frozen=True, slots=True)
+class Fitted:
+    media_type: str
+    data: bytes
+    changes: tuple[str, ...] = ()
+
+
+def _decode(data: bytes) -> tuple[Image.Image, str]:
+    if len(data) > limits.IMAGE_BYTES:
+        raise BadImage("too_large", f"an image may have {limits.IMAGE_BYTES} bytes at most")
+    try:
+        image = Image.open(io.BytesIO(data), formats=list(_TYPES))
+        if image.width * image.height > limits.IMAGE_PIXELS:
+            raise Image.DecompressionBombError
+        image.load()
+    except Image.DecompressionBombError:
+        raise BadImage(
+            "too_large", f"an image may have {limits.IMAGE_PIXELS} pixels at most"
+        ) from None
+    except (OSError, ValueError, SyntaxError, EOFError):
+        raise BadImage("invalid_image", "not a whole PNG, JPEG, WebP or GIF image") from None
+    # Cameras write JPEGs with more than one picture, which Pillow calls MPO.
+    return image, _TYPES.get(image.format or "", "image/jpeg")
+
+
+def _fit(data: bytes, provider: ProviderConfig, max_bytes: int) -> Fitted:
+    image, media_type = _decode(data)
+    is_accepted = media_type in provider.image_types and not getattr(image, "is_animated", False)
+    if is_accepted and max(image.size) <= provider.image_max_side and len(data) <= max_bytes:
+        return Fitted(media_type, data)
+    formats = [name for name in ("PNG", "JPEG") if _TYPES[name] in provider.image_types]
+    if not formats:
+        raise BadImage("type", "the provider takes neither PNG nor JPEG")
+    original_side = max(image.size)
+    upright = ImageOps.exif_transpose(image).convert("RGBA")
+    side = min(original_side, provider.image_max_side)
+    while True:
+        upright.thumbnail((side, side))
+        flat = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert(
+            "RGB"
+        )
+        for name in formats:
+            flat.save(encoded := io.BytesIO(), name, quality=85)
+            if encoded.tell() <= max_bytes:
+                scaled = ("scaled",) * (side < original_side)
+                converted = ("converted",) * (_TYPES[name] != media_type or not scaled)
+                return Fitted(_TYPES[name], encoded.getvalue(), scaled + converted)
+        if (side := side * 2 // 3) < 64:
+            raise BadImage("size", "the image cannot be made small enough")
+
+
+async def media_type_of(data: bytes) -> str:
+    """By the bytes, whatever was declared. Raises BadImage."""
+    return await asyncio.get_running_loop().run_in_executor(_decoders, lambda: _decode(data)[1])
+
+
+async def fit(data: bytes, provider: ProviderConfig, max_bytes: int) -> Fitted:
+    """Raises BadImage."""
+    return await asyncio.get_running_loop().run_in_executor(
+        _decoders, _fit, data, provider, max_bytes
+    )

@@ -1,0 +1,112 @@
+"""Artifacts: reserve quota, upload, mark ready. The sweep collects whatever a crash leaves."""
+
+import asyncio
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+import structlog
+
+from ..contracts import limits
+from ..contracts.config import Config
+from ..contracts.history import Artifact, Image, Part, Text
+from ..contracts.ids import new_id
+from ..contracts.text import byte_size, head_and_tail
+from ..db import artifacts
+from ..db.database import OUTAGES, Database
+from ..rules.pricing import BYTES_PER_TOKEN
+from .bucket import Bucket, StorageUnavailable, key_of
+from .images import BadImage, media_type_of
+
+log = structlog.get_logger()
+TEXT = "text/plain; charset=utf-8"
+
+
+class Unreadable(Exception):
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """The artifacts of one tree of sessions."""
+
+    database: Database
+    bucket: Bucket
+    config: Config
+    account_id: str
+    root_session_id: str
+
+    async def put(self, data: bytes, media_type: str) -> Artifact:
+        """Never raises for the store's faults: the receipt carries the reason."""
+        digest = await asyncio.to_thread(lambda: hashlib.sha256(data).hexdigest())
+        receipt = Artifact(new_id("art"), media_type, len(data), digest)
+        retention = timedelta(seconds=self.config.retention.artifact_seconds)
+        try:
+            if not await artifacts.reserve(
+                self.database, self.account_id, self.root_session_id, receipt
+            ):
+                return replace(receipt, unavailable_reason="quota_exceeded")
+            try:
+                await self.bucket.put(key_of(self.account_id, receipt.id), data, media_type)
+            except StorageUnavailable as error:
+                log.warning("an upload failed", artifact=receipt.id, error=str(error))
+                await artifacts.abandon(self.database, receipt.id)
+            else:
+                if await artifacts.mark_ready(self.database, receipt.id, retention):
+                    return receipt
+        except OUTAGES as error:
+            log.warning("an artifact was not recorded", artifact=receipt.id, error=repr(error))
+        return replace(receipt, unavailable_reason="storage_unavailable")
+
+    async def put_image(self, image: Image) -> Artifact:
+        try:
+            return await self.put(image.data, await media_type_of(image.data))
+        except BadImage as bad:
+            return Artifact(
+                new_id("art"), "application/octet-stream", len(image.data), "", bad.reason
+            )
+
+    async def put_result(self, content: Sequence[Part | Image]) -> tuple[Part, ...]:
+        """A tool's result as it goes into history: images stored, and long text cut short."""
+        parts = [await self.put_image(p) if isinstance(p, Image) else p for p in content]
+        texts = [part.text for part in parts if isinstance(part, Text)]
+        cap = self.config.turns.tool_output_tokens * BYTES_PER_TOKEN
+        if sum(map(byte_size, texts)) <= cap and len(texts) <= limits.PARTS:
+            return tuple(parts)
+        whole = "\n".join(texts)
+        stored = await self.put(whole.encode(), TEXT)
+        if stored.unavailable_reason:
+            rest = f"The rest could not be stored: {stored.unavailable_reason}."
+        else:
+            rest = f"Page through all of it with read_artifact, artifact_id {stored.id}."
+        shown = f"{head_and_tail(whole, cap)}\n[The output has {stored.size_bytes} bytes. {rest}]"
+        return (Text(shown), stored, *(part for part in parts if isinstance(part, Artifact)))
+
+    async def read(self, artifact_id: str, start: int = 0, size: int | None = None) -> bytes:
+        """All of an artifact, verified, or `size` bytes of it. Raises Unreadable."""
+        receipt = await artifacts.find_artifact(self.database.pool, self.account_id, artifact_id)
+        if receipt is None or receipt.unavailable_reason:
+            raise Unreadable("missing")
+        span = f"bytes={start}-{start + size - 1}" if size else ""
+        try:
+            data = await self.bucket.get(key_of(self.account_id, artifact_id), span)
+        except StorageUnavailable as error:
+            log.warning("a download failed", artifact=artifact_id, error=str(error))
+            raise Unreadable("unreadable") from None
+        if data is None:
+            raise Unreadable("missing")
+        if not span and hashlib.sha256(data).hexdigest() != receipt.sha256:
+            raise Unreadable("unreadable")
+        return data
+
+
+async def sweep(database: Database, bucket: Bucket) -> int:
+    """One batch of expired, deleted and abandoned artifacts. Returns how much it found to do."""
+    expired = await artifacts.expire(database)
+    due = await artifacts.objects_to_delete(database.pool)
+    await asyncio.gather(*(bucket.delete(key_of(*ids)) for ids in due))
+    await artifacts.mark_swept(database.pool, [artifact_id for _, artifact_id in due])
+    return expired + len(due)

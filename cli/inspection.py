@@ -1,0 +1,116 @@
+"""`turngate inspect`."""
+
+import asyncio
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from ..contracts import pb
+from ..contracts.errors import SetupError
+from ..contracts.history import Call, Message, Reasoning, Step, Text, ToolOutput
+from ..contracts.settings import load_settings
+from ..db.database import Reader, open_database
+from ..db.history import read_context
+from ..db.queue import read_frozen
+from ..db.timeline import AdmittedCall, Timeline, read_timeline
+from ..rules import prompts
+from .terminal import describe, dollars, printable, status, tokens, workflow_link
+
+
+def inspect(turn_id: str, step: int | None) -> None:
+    async def lines() -> list[str]:
+        async with open_database(load_settings()) as database:
+            timeline = await read_timeline(database.pool, turn_id)
+            return (
+                list(_overview(timeline))
+                if step is None
+                else await _shown(database.pool, timeline, step)
+            )
+
+    print(printable("\n".join(asyncio.run(lines()))))
+
+
+def _steps(timeline: Timeline) -> list[AdmittedCall]:
+    return [call for call in timeline.calls if call.terms.purpose == "step"]
+
+
+def _overview(timeline: Timeline) -> Iterator[str]:
+    turn = timeline.turn
+    start = turn.create_time.ToDatetime(UTC)
+    yield f"{turn.id}: {status(turn)}"
+    yield f"account {timeline.account_id}, session {turn.session_id}, model {turn.model}"
+    yield f"accepted {start:%Y-%m-%d %H:%M:%S} UTC; {workflow_link(turn)}\n"
+    for time, text in sorted(_happenings(timeline), key=lambda happening: happening[0]):
+        yield f"{(time - start).total_seconds():9.3f} s  {text}"
+    for action in turn.pending_actions:
+        yield f"\npending: {action.id}, {pb.ActionKind.Name(action.kind)} for {action.call.name}, until {action.expire_time.ToJsonString()}"
+    cost = sum(event.usage_recorded.cost_micros for event in timeline.records)
+    yield f"\n{tokens(turn.usage)}; charged {dollars(turn.charged_micros)}; its own calls cost {dollars(cost)}"
+
+
+def _happenings(timeline: Timeline) -> Iterator[tuple[datetime, str]]:
+    for event in timeline.events:
+        text = describe(event)
+        if event.HasField("turn_changed"):
+            text = f"{status(event.turn_changed)}, generation {event.execution_generation}"
+        elif event.HasField("input_taken"):
+            text = f"took input {event.input_taken.input_id}"
+        elif event.HasField("output_discarded"):
+            text = f"discarded the output of {event.output_discarded.model_call_id} ({event.output_discarded.reason})"
+        if text:
+            yield event.time.ToDatetime(UTC), text
+    names = {call.id: f"step {number}" for number, call in enumerate(_steps(timeline), 1)}
+    for call in timeline.calls:
+        name = names.setdefault(call.id, call.terms.purpose)
+        yield (
+            call.time,
+            f"{name}: admitted {call.id} to {call.terms.model}, holding {dollars(call.hold_micros)}, on worker {call.worker_id}",
+        )
+    for billed in timeline.records:
+        if billed.HasField("usage_recorded"):
+            used = billed.usage_recorded
+            text = f"{names[used.model_call_id]}: {used.outcome}, {tokens(used.usage)}{' by estimate' * used.estimated}, charged {dollars(used.charged_micros)}"
+        else:
+            fixed = billed.usage_corrected
+            text = f"{names[fixed.model_call_id]}: corrected to {tokens(fixed.usage)}"
+        yield billed.time.ToDatetime(UTC), text
+    for time, generation, name, worker in timeline.refusals:
+        yield (
+            time,
+            f"refused a late write ({name}) of generation {generation}, from worker {worker}",
+        )
+
+
+async def _shown(reader: Reader, timeline: Timeline, step: int) -> list[str]:
+    steps, turn = _steps(timeline), timeline.turn
+    if not 1 <= step <= len(steps):
+        raise SetupError(f"--step: the turn has {len(steps)} steps")
+    shown = steps[step - 1].shown
+    assert shown.view
+    frozen = await read_frozen(reader, turn.id)
+    items, _ = prompts.build(
+        await read_context(reader, turn.session_id, shown.start, shown.end), shown.view
+    )
+    lines = [
+        f"model: {shown.view.origin}",
+        f"tools: {', '.join(shown.tools) or 'none'}",
+        "\n--- instructions",
+    ]
+    lines.append(prompts.instructions(frozen.agent.instructions, frozen.plan.output_schema_json))
+    for item in items:
+        if isinstance(item, Step):
+            lines.append("\n--- assistant")
+            for block in item.blocks:
+                if isinstance(block, Call):
+                    lines.append(f"[call {block.wire_id}] {block.name} {block.arguments}")
+                elif isinstance(block, Message | Reasoning):
+                    lines.append(
+                        block.text if isinstance(block, Message) else f"[reasoning] {block.text}"
+                    )
+        else:
+            lines.append(
+                f"\n--- result of {item.call_id}" if isinstance(item, ToolOutput) else "\n--- user"
+            )
+            lines += [
+                part.text if isinstance(part, Text) else f"[image {part.id}]" for part in item.parts
+            ]
+    return lines

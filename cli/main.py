@@ -1,0 +1,130 @@
+"""The `turngate` command. Commands import what they need when they run, so `--help` is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..contracts.errors import Refusal, SetupError
+from . import money
+
+app = typer.Typer(
+    help="Durable, fenced, billed turns for LLM agents.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+ConfigFile = Annotated[Path | None, typer.Option("--config", help="The TOML file.")]
+Model = Annotated[str, typer.Option(help="A configured model. The default is the server's.")]
+SessionId = Annotated[str, typer.Option("--session", help="Go on with this session.")]
+Tools = Annotated[list[str] | None, typer.Option("--tool", help="Offer this tool. Repeatable.")]
+Instructions = Annotated[str, typer.Option(help="The agent's instructions.")]
+
+
+@app.command()
+def dev(
+    config: ConfigFile = None,
+    data_dir: Annotated[Path, typer.Option(help="Keeps the data, logs and `env`.")] = Path(
+        ".turngate"
+    ),
+    worker: Annotated[bool, typer.Option(help="Run a worker too.")] = True,
+) -> None:
+    """Run everything on this machine: Postgres, Temporal, S3, the API and a worker."""
+    from . import serving
+
+    serving.dev(config, data_dir, worker)
+
+
+@app.command()
+def api(config: ConfigFile = None) -> None:
+    """Serve the gRPC API."""
+    from . import serving
+
+    serving.serve("api", config)
+
+
+@app.command()
+def worker(config: ConfigFile = None) -> None:
+    """Run turns."""
+    from . import serving
+
+    serving.serve("worker", config)
+
+
+@app.command()
+def migrate(config: ConfigFile = None) -> None:
+    """Bring Postgres and Temporal up to date."""
+    from . import serving
+
+    serving.migrate_all(config)
+
+
+@app.command()
+def run(
+    prompt: Annotated[str, typer.Argument(help="The input, or - to read it from standard input.")],
+    model: Model = "",
+    session: SessionId = "",
+    tool: Tools = None,
+    instructions: Instructions = "",
+    as_json: Annotated[bool, typer.Option("--json", help="Print only the ended turn.")] = False,
+) -> None:
+    """Run one turn and stream its answer. Exits 1 unless it completes."""
+    from . import conversation
+
+    setup = conversation.Setup(session, model, instructions, tool or [])
+    raise typer.Exit(
+        conversation.run(setup, sys.stdin.read() if prompt == "-" else prompt, as_json)
+    )
+
+
+@app.command()
+def chat(
+    model: Model = "", session: SessionId = "", tool: Tools = None, instructions: Instructions = ""
+) -> None:
+    """Talk to an agent. Typing during a turn steers it, Ctrl-C cancels it, and Ctrl-D leaves."""
+    from . import conversation
+
+    conversation.chat(conversation.Setup(session, model, instructions, tool or []))
+
+
+@app.command()
+def inspect(
+    turn: Annotated[str, typer.Argument(help="A turn's id, or its workflow's.")],
+    step: Annotated[
+        int | None, typer.Option(help="Print what the model was shown in this step.")
+    ] = None,
+) -> None:
+    """Print a turn's timeline: attempts, calls, waits, refused writes and cost."""
+    from . import inspection
+
+    inspection.inspect(turn.removeprefix("turn/"), step)
+
+
+@app.command()
+def audit() -> None:
+    """Check the promises against the stored data. Exits 1 and names each breach."""
+    from . import auditing
+
+    raise typer.Exit(auditing.audit())
+
+
+@app.command()
+def doctor(config: ConfigFile = None) -> None:
+    """Check each dependency, and say how to fix it."""
+    from . import diagnosis
+
+    raise typer.Exit(diagnosis.doctor(config))
+
+
+app.command()(money.usage)
+for name, group in money.GROUPS.items():
+    app.add_typer(group, name=name)
+
+
+def main() -> None:
+    try:
+        app(prog_name="turngate")
+    except (SetupError, Refusal) as error:
+        sys.exit(f"turngate: {error}")

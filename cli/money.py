@@ -1,0 +1,205 @@
+"""The commands for accounts, keys, grants, limits, sinks and usage. `books` does their work."""
+
+from datetime import UTC, datetime
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Literal
+
+import typer
+
+accounts = typer.Typer(help="Create, change and show accounts.", no_args_is_help=True)
+keys = typer.Typer(help="Create, list and revoke API keys.", no_args_is_help=True)
+limits = typer.Typer(help="Set, list and delete limits.", no_args_is_help=True)
+sinks = typer.Typer(help="Show and replay sinks.", no_args_is_help=True)
+GROUPS = {"accounts": accounts, "keys": keys, "limits": limits, "sinks": sinks}
+
+
+def _micros(dollars: str) -> int:
+    try:
+        micros = Decimal(dollars.removeprefix("$")).scaleb(6)
+        if micros == micros.to_integral_value() and abs(micros) < 2**62:
+            return int(micros)
+    except InvalidOperation:
+        pass
+    raise typer.BadParameter(f"{dollars!r} is not dollars such as 12.50, with six decimals at most")
+
+
+def _moment(text: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not like 2026-01-31 or 2026-01-31T12:00Z") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+Account = Annotated[str, typer.Argument(metavar="ACCOUNT")]
+Dollars = Annotated[int, typer.Argument(parser=_micros, metavar="DOLLARS")]
+DollarsOption = Annotated[int | None, typer.Option(parser=_micros, metavar="DOLLARS")]
+Moment = Annotated[
+    datetime | None,
+    typer.Option(parser=_moment, metavar="TIME", help="ISO 8601, in UTC by default."),
+]
+RequestId = Annotated[str, typer.Option(help="Makes the command safe to repeat.")]
+Reason = Annotated[str, typer.Option(help="Goes into the ledger.")]
+Format = Annotated[Literal["table", "json", "csv"], typer.Option("--format")]
+
+
+def _terms(
+    context: typer.Context,
+    account: Account,
+    credit_line: DollarsOption = None,
+    markup_percent: str | None = None,
+    low_balance: DollarsOption = None,
+    max_concurrent_calls: Annotated[int | None, typer.Option(min=0, max=2**31 - 1)] = None,
+    artifact_quota_bytes: Annotated[int | None, typer.Option(min=0, max=2**62)] = None,
+) -> None:
+    terms = {
+        "credit_line_micros": credit_line,
+        "markup_percent": markup_percent,
+        "low_balance_micros": low_balance,
+        "max_concurrent_calls": max_concurrent_calls,
+        "artifact_quota_bytes": artifact_quota_bytes,
+    }
+    from . import books
+
+    books.put_account(account, terms, is_new=context.info_name == "create")
+
+
+accounts.command("create", help="Create an account.")(_terms)
+accounts.command("update", help="Change an account's terms.")(_terms)
+
+
+@accounts.command("list")
+def list_accounts(output: Format = "table") -> None:
+    """Show every account's balance and terms."""
+    from . import books
+
+    books.list_accounts(output)
+
+
+@accounts.command()
+def grant(account: Account, dollars: Dollars, request_id: RequestId = "") -> None:
+    """Add credit."""
+    from . import books
+
+    books.grant(account, dollars, request_id)
+
+
+@accounts.command(context_settings={"ignore_unknown_options": True})
+def adjust(account: Account, dollars: Dollars, reason: Reason, request_id: RequestId = "") -> None:
+    """Move a balance up or down."""
+    from . import books
+
+    books.adjust(account, dollars, reason, request_id)
+
+
+@accounts.command()
+def refund(
+    account: Account,
+    model_call: str,
+    reason: Reason,
+    dollars: DollarsOption = None,
+    request_id: RequestId = "",
+) -> None:
+    """Give back what a model call was charged, or some of it."""
+    from . import books
+
+    books.refund(account, model_call, dollars, reason, request_id)
+
+
+@keys.command("create")
+def create_key(account: Account) -> None:
+    """Print a new key. It is shown only this once."""
+    from . import books
+
+    books.create_key(account)
+
+
+@keys.command("list")
+def list_keys(account: Account, output: Format = "table") -> None:
+    """Show an account's keys."""
+    from . import books
+
+    books.list_keys(account, output)
+
+
+@keys.command()
+def revoke(key_id: str) -> None:
+    """Revoke a key."""
+    from . import books
+
+    books.revoke_key(key_id)
+
+
+@limits.command("set")
+def set_limit(
+    account: Account,
+    meter: Literal["cost", "tokens", "turns"],
+    amount: Annotated[str, typer.Argument(help="Dollars for cost, otherwise a count.")],
+    per: Literal["day", "month"] | None = None,
+    workspace: str | None = None,
+    user: str | None = None,
+    session: str | None = None,
+    turn: str | None = None,
+) -> None:
+    """Limit the account, or one workspace, user, session or turn of it."""
+    given = {"workspace": workspace, "user": user, "session": session, "turn": turn}
+    scopes = [(scope, subject) for scope, subject in given.items() if subject is not None]
+    if len(scopes) > 1:
+        raise typer.BadParameter("give only one of --workspace, --user, --session and --turn")
+    if meter != "cost" and not (amount.isdecimal() and len(amount) < 19):
+        raise typer.BadParameter(f"{amount!r} is not a count")
+    count = _micros(amount) if meter == "cost" else int(amount)
+    from . import books
+
+    books.set_limit(account, *(scopes or [("account", "")])[0], meter, per, count)
+
+
+@limits.command("list")
+def list_limits(account: Account, output: Format = "table") -> None:
+    """Show an account's limits, and how much of each is used."""
+    from . import books
+
+    books.list_limits(account, output)
+
+
+@limits.command("delete")
+def delete_limit(account: Account, limit_id: str) -> None:
+    """Delete a limit."""
+    from . import books
+
+    books.delete_limit(account, limit_id)
+
+
+@sinks.command("list")
+def list_sinks() -> None:
+    """Show each sink's lag, last error and parked events."""
+    from . import books
+
+    books.list_sinks()
+
+
+@sinks.command()
+def replay(
+    name: str, since: Annotated[datetime, typer.Option(parser=_moment, metavar="TIME")]
+) -> None:
+    """Deliver everything from a point in time again, parked events included."""
+    from . import books
+
+    books.replay(name, since)
+
+
+def usage(
+    account: Annotated[str, typer.Option(help="The default is all that the key can see.")] = "",
+    by: Annotated[
+        list[str] | None,
+        typer.Option(help="day, month, account, model, workspace, user or session. Repeatable."),
+    ] = None,
+    since: Moment = None,
+    until: Moment = None,
+    output: Format = "table",
+) -> None:
+    """Show totals of usage, by default for this month."""
+    groups = [name for names in by or [] for name in names.split(",")]
+    from . import books
+
+    books.usage(account, groups, since, until, output)

@@ -1,0 +1,120 @@
+"""Logs, traces, metrics and the operations endpoint of a server process."""
+
+import logging
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+
+import structlog
+from aiohttp import web
+from opentelemetry import metrics, trace
+from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from prometheus_client import generate_latest
+from structlog.typing import EventDict, Processor
+
+from ..contracts.errors import SetupError
+from ..contracts.settings import Settings
+
+# For each dependency, what is wrong with it, or "ok".
+Readiness = Callable[[], Awaitable[Mapping[str, str]]]
+
+
+def _add_trace(_logger: object, _method: str, event: EventDict) -> EventDict:
+    if (context := trace.get_current_span().get_span_context()).is_valid:
+        event["trace_id"] = trace.format_trace_id(context.trace_id)
+        event["span_id"] = trace.format_span_id(context.span_id)
+    return event
+
+
+def configure_logging(level: str, *, as_json: bool = True) -> None:
+    """Ours and our libraries', to standard error. Tracebacks leave local values out."""
+    shared: list[Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso"),
+        _add_trace,
+        structlog.processors.format_exc_info,
+    ]
+    plain = structlog.dev.ConsoleRenderer(
+        colors=False, exception_formatter=structlog.dev.plain_traceback
+    )
+    renderer = structlog.processors.JSONRenderer() if as_json else plain
+    structlog.configure(
+        processors=[*shared, renderer],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=shared)
+    )
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+
+
+@contextmanager
+def exporting(settings: Settings, role: str) -> Iterator[None]:
+    """Install the SDK only for what is exported, so that telemetry costs nothing when it is off."""
+    resource = Resource.create({"service.name": f"turngate-{role}"})
+    readers: list[MetricReader] = [PrometheusMetricReader()] if settings.ops_listen else []
+    providers: list[TracerProvider | MeterProvider] = []
+    if endpoint := (settings.otlp_endpoint or "").rstrip("/"):
+        readers.append(
+            PeriodicExportingMetricReader(OTLPMetricExporter(f"{endpoint}/v1/metrics", timeout=3))
+        )
+        tracing = TracerProvider(resource=resource, shutdown_on_exit=False)
+        tracing.add_span_processor(
+            BatchSpanProcessor(OTLPSpanExporter(f"{endpoint}/v1/traces", timeout=3))
+        )
+        trace.set_tracer_provider(tracing)
+        providers.append(tracing)
+    if readers:
+        metering = MeterProvider(readers, resource, shutdown_on_exit=False)
+        metrics.set_meter_provider(metering)
+        providers.append(metering)
+    try:
+        yield
+    finally:
+        for provider in providers:
+            provider.shutdown()
+
+
+@asynccontextmanager
+async def operations_endpoint(address: str | None, readiness: Readiness) -> AsyncIterator[None]:
+    if not address:
+        yield
+        return
+
+    async def alive(_: web.Request) -> web.Response:
+        return web.Response(text="ok")
+
+    async def ready(_: web.Request) -> web.Response:
+        found = await readiness()
+        return web.json_response(found, status=200 if set(found.values()) == {"ok"} else 503)
+
+    async def scrape(_: web.Request) -> web.Response:
+        return web.Response(
+            body=generate_latest(), headers={"content-type": "text/plain; version=0.0.4"}
+        )
+
+    app = web.Application()
+    app.add_routes(
+        [web.get("/healthz", alive), web.get("/readyz", ready), web.get("/metrics", scrape)]
+    )
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        host, _, port = address.rpartition(":")
+        try:
+            await web.TCPSite(runner, host.strip("[]") or "127.0.0.1", int(port)).start()
+        except (OSError, ValueError):
+            raise SetupError(f"cannot listen on {address}; check TURNGATE_OPS_LISTEN") from None
+        yield
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,74 @@
+"""A worker, as a part of a process."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+from datetime import timedelta
+from functools import partial
+
+from temporalio.worker import Worker
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
+
+from ..activities.attempt import TurnActivities
+from ..activities.guard import BEATS_PER_TIMEOUT
+from ..activities.services import Services
+from ..activities.upkeep import Upkeep
+from ..contracts.config import Config
+from ..contracts.errors import SetupError
+from ..db.notifications import STOPS
+from ..providers.catalog import Catalog
+from ..wakes import connection
+from ..workflows.sweep import SweepWorkflow
+from ..workflows.turn import TurnWorkflow
+from .node import Node
+
+WORKFLOWS = [TurnWorkflow, SweepWorkflow]
+
+
+def _worker(node: Node, services: Services, upkeep: Upkeep) -> Worker:
+    turns, activities = node.config.turns, TurnActivities(services)
+    timeout = timedelta(seconds=turns.attempt_timeout_seconds)
+    # The workflows keep no state in their modules, so importing them for each run would buy nothing.
+    restrictions = SandboxRestrictions.default.with_passthrough_modules("turngate")
+    return Worker(
+        node.temporal,
+        task_queue=node.settings.temporal_task_queue,
+        identity=services.worker_id,
+        workflows=WORKFLOWS,
+        activities=[activities.run_attempt, activities.cancel_turn, upkeep.sweep],
+        workflow_runner=SandboxedWorkflowRunner(restrictions),
+        max_concurrent_activities=node.config.limits.attempts,
+        max_heartbeat_throttle_interval=timeout / BEATS_PER_TIMEOUT / 2,
+        # A dead worker's cached workflows must not hold up their turns' recovery.
+        sticky_queue_schedule_to_start_timeout=max(timeout / 6, timedelta(seconds=1)),
+        graceful_shutdown_timeout=timedelta(seconds=turns.drain_seconds),
+    )
+
+
+@asynccontextmanager
+async def working(node: Node) -> AsyncIterator[None]:
+    if missing := await connection.missing_attributes(node.temporal):
+        raise SetupError(
+            f"Temporal lacks the search attribute {missing[0]}: run `turngate migrate`"
+        )
+    async with aclosing(Services(node.settings, node.database, node.bucket)) as services:
+
+        def reload(config: Config, catalog: Catalog) -> Callable[[], None]:
+            return partial(services.runtimes.use, services.runtimes.prepare(config, catalog))
+
+        reload(node.config, node.catalog)()
+        node.reloaders.append(reload)
+        node.dependencies["temporal"] = partial(connection.ping, node.temporal)
+        node.database.notifications.listen(STOPS)
+        upkeep = Upkeep(services, node.waker)
+        await upkeep.start()
+        worker = _worker(node, services, upkeep)
+        polling = asyncio.create_task(worker.run())
+        polling.add_done_callback(lambda _: node.stopping.set())
+        try:
+            await asyncio.sleep(0)
+            yield
+        finally:
+            await worker.shutdown()
+            await upkeep.stop()
+            await polling

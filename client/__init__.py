@@ -1,0 +1,22 @@
+"""The Python client. `pb` has every message of the API."""
+
+from ..contracts import pb
+from ..contracts.history import Image
+from .aio import AsyncClient, AsyncRun, AsyncSession
+from .connection import TurngateError
+from .sync import Client, Run, Session
+from .updates import TurnFailed, Update
+
+__all__ = [
+    "AsyncClient",
+    "AsyncRun",
+    "AsyncSession",
+    "Client",
+    "Image",
+    "Run",
+    "Session",
+    "TurnFailed",
+    "TurngateError",
+    "Update",
+    "pb",
+]

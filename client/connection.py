@@ -1,0 +1,170 @@
+"""A channel to Turngate: authentication, request ids, retries and resumed streams."""
+
+import asyncio
+import copy
+import os
+import random
+import time
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from pathlib import Path
+from typing import TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from ..contracts import limits, pb
+from ..rules.retries import backoff
+
+Request = TypeVar("Request", bound=Message)
+Response = TypeVar("Response")
+DEFAULT_ADDRESS = "127.0.0.1:7470"
+_OPTIONS = [
+    ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 2_000),
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.lb_policy_name", "round_robin"),
+]
+# A stopping server cancels the calls that it has not finished.
+_PASSING = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.CANCELLED,
+)
+# Without an idempotency key, a repeat of these would act twice or report a false error.
+_UNREPEATABLE = (pb.CreateApiKeyRequest, pb.CreateAccountRequest)
+_CALL_SECONDS = 60
+
+
+class TurngateError(Exception):
+    """A call was refused, or could not be made in time. `code` is its gRPC status."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def _credentials_from_env() -> grpc.ChannelCredentials | None:
+    names = ("CA_FILE", "KEY_FILE", "CERT_FILE")
+    files = [os.environ.get(f"TURNGATE_CLIENT_{name}") for name in names]
+    if not any(files) and os.environ.get("TURNGATE_CLIENT_TLS", "").lower() not in ("1", "true"):
+        return None
+    return grpc.ssl_channel_credentials(
+        *(Path(file).read_bytes() if file else None for file in files)
+    )
+
+
+class Connection:
+    def __init__(
+        self,
+        address: str | None = None,
+        api_key: str | None = None,
+        *,
+        credentials: grpc.ChannelCredentials | None = None,
+        retry_seconds: float = 60,
+    ) -> None:
+        """The defaults are `TURNGATE_ADDRESS` and `TURNGATE_API_KEY`.
+
+        While the server is unavailable, calls and streams are retried for `retry_seconds`.
+        """
+        self.address = address or os.environ.get("TURNGATE_ADDRESS") or DEFAULT_ADDRESS
+        key = (api_key or os.environ.get("TURNGATE_API_KEY", "")).strip()
+        if not (key and key.isascii() and key.isprintable()):
+            problem = "is not a valid key" if key else "is not set"
+            raise TurngateError(grpc.StatusCode.UNAUTHENTICATED, f"TURNGATE_API_KEY {problem}")
+        self.retry_seconds = retry_seconds
+        self._metadata = (("authorization", f"Bearer {key}"),)
+        if credentials := credentials or _credentials_from_env():
+            self._channel = grpc.aio.secure_channel(self.address, credentials, _OPTIONS)
+        else:
+            self._channel = grpc.aio.insecure_channel(self.address, _OPTIONS)
+        self.turns = pb.TurnServiceStub(self._channel)
+        self.billing = pb.BillingServiceStub(self._channel)
+        self.admin = pb.AdminServiceStub(self._channel)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def call(
+        self, method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]", request: Request
+    ) -> Response:
+        """Any unary method of `turns`, `billing` or `admin`. An empty `request_id` is filled in."""
+        if getattr(request, "request_id", None) == "":
+            request = copy.copy(request)
+            request.request_id = uuid.uuid4().hex  # type: ignore[attr-defined]
+        patience = _Patience(self, 0 if isinstance(request, _UNREPEATABLE) else self.retry_seconds)
+        while True:
+            try:
+                return await method(request, metadata=self._metadata, timeout=_CALL_SECONDS)
+            except grpc.aio.AioRpcError as error:
+                await patience.bear(error)
+
+    async def watch(
+        self, session_id: str, after_sequence: int = 0, turn_id: str = ""
+    ) -> AsyncGenerator[pb.Event, None]:
+        """A session's events, each exactly once, across any number of reconnections."""
+        request = pb.WatchEventsRequest(
+            session_id=session_id, after_sequence=after_sequence, turn_id=turn_id
+        )
+        async with aclosing(self._follow(self.turns.WatchEvents, request)) as responses:
+            async for response in responses:
+                for event in response.events:
+                    request.after_sequence = event.sequence
+                    yield event
+
+    async def watch_billing(
+        self, cursor: str = "", account_id: str = ""
+    ) -> AsyncGenerator[pb.WatchBillingEventsResponse, None]:
+        """Pages of the billing feed. Store each page's `next_cursor` once it is dealt with."""
+        request = pb.WatchBillingEventsRequest(account_id=account_id, cursor=cursor)
+        async with aclosing(self._follow(self.billing.WatchBillingEvents, request)) as responses:
+            async for response in responses:
+                request.cursor = response.next_cursor
+                if response.events:
+                    yield response
+
+    async def _follow(
+        self, method: "grpc.aio.UnaryStreamMultiCallable[Request, Response]", request: Request
+    ) -> AsyncGenerator[Response, None]:
+        """The caller keeps `request` at the point from which to resume."""
+        patience = _Patience(self, self.retry_seconds)
+        while True:
+            stream = method(request, metadata=self._metadata)
+            try:
+                async for response in stream:
+                    patience.reset()
+                    yield response
+                return
+            except grpc.aio.AioRpcError as error:
+                await patience.bear(error)
+            finally:
+                stream.cancel()
+
+
+class _Patience:
+    def __init__(self, connection: Connection, seconds: float) -> None:
+        self._address = connection.address
+        self._seconds = seconds
+        self.reset()
+
+    def reset(self) -> None:
+        self._failures = 0
+        self._deadline: float | None = None
+
+    async def bear(self, error: grpc.aio.AioRpcError) -> None:
+        """Wait before the next try, or raise."""
+        code, details = error.code(), error.details() or ""
+        self._deadline = self._deadline or time.monotonic() + self._seconds
+        is_throttled = code is grpc.StatusCode.RESOURCE_EXHAUSTED and "slow down" in details
+        if not (code in _PASSING or is_throttled) or time.monotonic() >= self._deadline:
+            if details.startswith(
+                ("failed to connect", "connections to all", "errors resolving", "DNS")
+            ):
+                details = f"cannot reach Turngate at {self._address}: {details.rpartition(': ')[2]}"
+            raise TurngateError(code, details) from None
+        await asyncio.sleep(backoff(0.05, self._failures, random.random(), longest=2))
+        self._failures += 1

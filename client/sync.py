@@ -1,0 +1,148 @@
+"""The client, for code without an event loop. It runs the async one in a thread."""
+
+import asyncio
+import functools
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Generator
+from typing import Self, TypeVar, Unpack
+
+import grpc
+
+from ..contracts import pb
+from .aio import (
+    AsyncClient,
+    AsyncRun,
+    AsyncSession,
+    HandlerOptions,
+    Input,
+    Output,
+    SessionOptions,
+    TurnOptions,
+)
+from .connection import Request, Response
+from .updates import Update
+
+T = TypeVar("T")
+
+
+class _Loop:
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="turngate", daemon=True).start()
+
+    def run(self, work: Awaitable[T]) -> T:
+        async def awaited() -> T:
+            return await work
+
+        future = asyncio.run_coroutine_threadsafe(awaited(), self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def iterate(self, items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+        # The loop closes a generator that is dropped before its end.
+        while (item := self.run(anext(items, None))) is not None:
+            yield item
+
+
+@functools.cache
+def _loop() -> _Loop:
+    """One for all clients: gRPC's asyncio layer works best with few loops."""
+    return _Loop()
+
+
+class Client:
+    """Each method is the blocking form of AsyncClient's."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        api_key: str | None = None,
+        *,
+        credentials: grpc.ChannelCredentials | None = None,
+        retry_seconds: float = 60,
+    ) -> None:
+        async def connect() -> AsyncClient:
+            return AsyncClient(
+                address, api_key, credentials=credentials, retry_seconds=retry_seconds
+            )
+
+        self._client = client = _loop().run(connect())
+        self.turns, self.billing, self.admin = client.turns, client.billing, client.admin
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        _loop().run(self._client.close())
+
+    def call(
+        self, method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]", request: Request
+    ) -> Response:
+        return _loop().run(self._client.call(method, request))
+
+    def watch(
+        self, session_id: str, after_sequence: int = 0, turn_id: str = ""
+    ) -> Generator[pb.Event, None, None]:
+        return _loop().iterate(self._client.watch(session_id, after_sequence, turn_id))
+
+    def watch_billing(
+        self, cursor: str = "", account_id: str = ""
+    ) -> Generator[pb.WatchBillingEventsResponse, None, None]:
+        return _loop().iterate(self._client.watch_billing(cursor, account_id))
+
+    def create_session(self, **options: Unpack[SessionOptions]) -> "Session":
+        return Session(_loop().run(self._client.create_session(**options)))
+
+    def session(self, session_id: str, **options: Unpack[HandlerOptions]) -> "Session":
+        return Session(self._client.session(session_id, **options))
+
+
+class Session:
+    def __init__(self, session: AsyncSession) -> None:
+        self.id = session.id
+        self._session = session
+
+    def start(self, input: Input, **options: Unpack[TurnOptions]) -> "Run":
+        return Run(_loop().run(self._session.start(input, **options)))
+
+    def run(self, input: Input, **options: Unpack[TurnOptions]) -> pb.Turn:
+        return _loop().run(self._session.run(input, **options))
+
+    def parse(self, input: Input, output: type[Output], **options: Unpack[TurnOptions]) -> Output:
+        return _loop().run(self._session.parse(input, output, **options))
+
+    def attach(self, turn_id: str) -> "Run":
+        return Run(_loop().run(self._session.attach(turn_id)))
+
+    def get(self) -> pb.Session:
+        return _loop().run(self._session.get())
+
+    def history(self) -> list[pb.HistoryItem]:
+        return _loop().run(self._session.history())
+
+
+class Run:
+    def __init__(self, run: AsyncRun) -> None:
+        self.input_id = run.input_id
+        self._run = run
+
+    @property
+    def turn(self) -> pb.Turn:
+        return self._run.turn
+
+    def __iter__(self) -> Generator[Update, None, None]:
+        return _loop().iterate(self._run.__aiter__())
+
+    def wait(self) -> pb.Turn:
+        return _loop().run(self._run.wait())
+
+    def result(self) -> pb.Turn:
+        return _loop().run(self._run.result())
+
+    def cancel(self, reason: str = "") -> pb.Turn:
+        return _loop().run(self._run.cancel(reason))

@@ -1,0 +1,72 @@
+"""A turn's events, with the text that they add up to."""
+
+from dataclasses import dataclass
+
+from ..contracts import pb
+
+FINAL_STATES = (pb.TURN_STATE_COMPLETED, pb.TURN_STATE_FAILED, pb.TURN_STATE_CANCELLED)
+
+
+class TurnFailed(Exception):
+    """The turn ended without the answer that was asked for."""
+
+    def __init__(self, turn: pb.Turn) -> None:
+        why = (
+            f"{turn.failure.code}: {turn.failure.message}"
+            if turn.failure.code
+            else turn.cancel_reason
+        )
+        ending = (
+            pb.StopReason.Name(turn.stop_reason)
+            if turn.stop_reason
+            else pb.TurnState.Name(turn.state)
+        )
+        super().__init__(f"{ending}: {why}" if why else ending)
+        self.turn = turn
+
+
+class Transcript:
+    """What a turn has said so far, without what it has taken back."""
+
+    def __init__(self) -> None:
+        # By model call, then by message.
+        self._calls: dict[str, dict[str, list[str]]] = {}
+
+    def apply(self, event: pb.Event) -> "Update":
+        delta, retracted = event.text_delta.text, ""
+        if delta:
+            messages = self._calls.setdefault(event.text_delta.model_call_id, {})
+            messages.setdefault(event.text_delta.message_id, []).append(delta)
+        elif event.HasField("output_discarded"):
+            dropped = self._calls.pop(event.output_discarded.model_call_id, {})
+            retracted = "".join(piece for pieces in dropped.values() for piece in pieces)
+        elif event.HasField("message_completed"):
+            message = event.message_completed
+            pieces = self._calls.setdefault(message.model_call_id, {}).setdefault(
+                message.message_id, []
+            )
+            # Its deltas may have been pruned.
+            whole, seen = "".join(part.text for part in message.content), "".join(pieces)
+            delta = "" if seen else whole
+            pieces[:] = [whole]
+        return Update(event, delta, retracted, self)
+
+    @property
+    def text(self) -> str:
+        messages = ("".join(pieces) for call in self._calls.values() for pieces in call.values())
+        return "\n\n".join(filter(None, messages))
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    event: pb.Event
+    # New text to show.
+    delta: str
+    # Text that was shown, at the end, and is now void.
+    retracted: str
+    _transcript: Transcript
+
+    @property
+    def text(self) -> str:
+        """All that the turn has said so far."""
+        return self._transcript.text

@@ -1,0 +1,1 @@
+"""What crosses a boundary: protobuf, Temporal payloads, history items, settings, errors."""

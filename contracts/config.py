@@ -1,0 +1,324 @@
+"""The operator's TOML file. Each field's description is its entry in the settings reference."""
+
+import tomllib
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    PrivateAttr,
+    ValidationError,
+    model_validator,
+)
+
+from .errors import SetupError
+
+Policy = Literal["allow", "ask", "deny"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Dialect = Literal[
+    "generic", "openai", "vllm", "llama.cpp", "ollama", "deepseek", "gemini", "openrouter"
+]
+Seconds = Annotated[float, Field(gt=0, le=10 * 365 * 86400)]
+Dollars = Annotated[Decimal, Field(ge=0, le=10**6)]
+Names = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+Url = Annotated[str, Field(pattern=r"^https?://[^\s/]\S*$")]
+ImportPath = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
+DAY = 86400
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class ProviderConfig(Section):
+    api: Literal["openai-chat", "openai-responses", "anthropic"]
+    """The wire protocol."""
+    base_url: Url
+    """Up to and including the version, such as `https://api.openai.com/v1`."""
+    dialect: Dialect | None = None
+    """Whose Chat Completions these are. Vendors' own hosts are recognised; others are `generic`."""
+    catalog: str | None = None
+    """The provider's id in genai-prices, where `base_url` does not tell."""
+    api_key_env: Names = []
+    """One or more variables, each holding a key."""
+    api_key_file: Names = []
+    """One or more files with a key on each line, read again when they change."""
+    api_key_header: str | None = None
+    """Send the bare key in this header (Azure: `api-key`) instead of the protocol's own."""
+    headers: dict[str, str] = {}
+    """Added to every request."""
+    query: dict[str, str] = {}
+    """Added to every URL."""
+    extra_body: dict[str, Any] = {}
+    """Merged into every request body."""
+    transport: Literal["auto", "ws-delta", "ws-full", "http-sse"] = "auto"
+    """How Responses requests travel."""
+    websocket: Literal["delta", "full", "none"] = "delta"
+    """The most that the provider's WebSocket can do; `transport` is narrowed to it."""
+    websocket_cooldown_seconds: Seconds = 300
+    """How long `auto` stays on SSE after a socket has failed."""
+    first_frame_seconds: Seconds = 60
+    """The wait for the first frame that is not a keep-alive."""
+    idle_seconds: Seconds = 300
+    """The wait for any bytes at all."""
+    progress_seconds: Seconds = 300
+    """The wait for a frame that is not a keep-alive."""
+    settle_seconds: Seconds = 30
+    """Silence after complete tool calls, after which the step is taken as finished."""
+    total_seconds: Seconds = 3600
+    """The deadline of a whole call."""
+    max_concurrent_calls: PositiveInt | None = None
+    """Across all workers."""
+    image_types: list[str] = ["image/png", "image/jpeg", "image/webp", "image/gif"]
+    """Other images are converted to PNG or JPEG, or withheld if neither is listed."""
+    image_max_side: PositiveInt = 2000
+    """Larger images are scaled down to this many pixels a side."""
+    image_max_bytes: PositiveInt = 3_750_000
+    """Larger images are scaled down to this size, which is 5 MB in base64."""
+    image_max_count: PositiveInt = 20
+    """Images in one request."""
+    image_request_bytes: PositiveInt = 18_000_000
+    """The bytes of all images in one request."""
+
+
+class PriceConfig(Section):
+    input: Dollars
+    """Dollars per million tokens, like the other token rates."""
+    output: Dollars
+    """Reasoning tokens included."""
+    cache_read: Dollars | None = None
+    """The default is `input`."""
+    cache_write: Dollars | None = None
+    """The default is `input`."""
+    cache_write_1h: Dollars | None = None
+    """The default is `cache_write`."""
+    web_search: Dollars | None = None
+    """Dollars per search. Required if the model offers web search."""
+    generated_image: Dollars | None = None
+    """Dollars per image. Required if the model offers image generation."""
+
+
+class OpenModelProfile(Section):
+    think_tags: bool = True
+    """Take text between `<think>` and `</think>` as reasoning."""
+    starts_thinking: bool = False
+    """The chat template has already opened `<think>`."""
+    text_tool_calls: bool = True
+    """Take `<tool_call>` text as a call, if it names an offered tool outside a code fence."""
+    escape_control_tokens: bool = True
+    """Make template tokens such as `<|im_start|>` inert in the prompt, and restore them after."""
+    thinking: bool = True
+    """False switches the model's thinking off."""
+    learn_context_window: bool = False
+    """Ask the server for the window."""
+
+
+class ModelConfig(Section):
+    provider: str
+    """A name under `[providers]`, or `openai` or `anthropic`."""
+    upstream: str | None = None
+    """The provider's name for it. The default is the model's name here."""
+    context_window: PositiveInt | None = None
+    """The default is the catalog's."""
+    max_output_tokens: PositiveInt | None = None
+    """The default is 8,192, or a quarter of a smaller window."""
+    images: bool = True
+    """Whether it takes images."""
+    sampling: bool | None = None
+    """Whether it takes `temperature` and `top_p`. By default, not at OpenAI or Anthropic."""
+    reasoning_effort: Effort | None = None
+    """For agents that set none."""
+    native_output_schema: bool = False
+    """Also send an output schema in the protocol's own field."""
+    price: PriceConfig | None = None
+    """The default is the catalog's."""
+    service_tiers: dict[str, PriceConfig] = {}
+    """Prices by service tier."""
+    externally_billed: bool = False
+    """Record its calls without debiting them."""
+    counts_toward_token_limits: bool = True
+    """Whether token limits see its calls."""
+    provider_tools: dict[str, dict[str, Any]] = {}
+    """Tools that the provider runs, in its own format, under the names that agents use."""
+    extra_body: dict[str, Any] = {}
+    """Merged into its request bodies."""
+    profile: OpenModelProfile | None = None
+    """Handling for open models. An empty table turns it on."""
+
+
+class ToolRules(Section):
+    policy: Policy = "allow"
+    """Whether calls run, need approval or are refused."""
+    idempotent: bool = False
+    """A call that was cut off by a crash may run again."""
+    timeout_seconds: Seconds = 600
+    """For one call."""
+    display_name: str | None = None
+    """Shown in events."""
+
+
+class PythonToolConfig(ToolRules):
+    function: ImportPath
+    """`module:name` of a typed function. Modules beside the file can be imported."""
+
+
+class McpConfig(ToolRules):
+    command: list[str] = []
+    """Starts a stdio server for each session."""
+    url: Url | None = None
+    """A streamable HTTP server."""
+    env: dict[str, str] = {}
+    """Variables for a stdio server, which inherits only PATH, HOME and the like."""
+    pass_env: Names = []
+    """Variables of ours that a stdio server gets too."""
+    headers: dict[str, str] = {}
+    """For an HTTP server."""
+    bearer_token_env: str | None = None
+    """The variable that holds an HTTP server's token."""
+    serial: bool = False
+    """Run a step's calls to this server one at a time, in order."""
+    connect_seconds: Seconds = 60
+    """For starting or reaching the server and listing its tools."""
+    idle_seconds: Seconds = 600
+    """A session's connection is closed after this long unused."""
+    max_connections: PositiveInt = 100
+    """On one worker. At the limit, the connection that has been idle longest is closed."""
+    tools: dict[str, ToolRules] = {}
+    """Rules for single tools, over the server's."""
+
+    @model_validator(mode="after")
+    def _has_one_address(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("set either `command` or `url`")
+        return self
+
+
+class HookConfig(Section):
+    plugin: ImportPath
+    """`module:name` of a `Hook` subclass."""
+    options: dict[str, Any] = {}
+    """Its constructor's arguments."""
+    timeout_seconds: Seconds = 5
+    """For each of its methods."""
+
+
+class SinkConfig(Section):
+    url: Url
+    """Receives one CloudEvent a request."""
+    topic: Literal["billing", "turns"] = "billing"
+    """Billing events, or turn endings and pending actions."""
+    secret_env: str
+    """The variable that holds the Standard Webhooks signing secret (`whsec_...`)."""
+    bearer_token_env: str | None = None
+    """The variable that holds a token for the receiver."""
+    timeout_seconds: Seconds = 15
+    """For one request."""
+
+
+class TurnsConfig(Section):
+    attempt_timeout_seconds: Seconds = 12
+    """A worker that is silent for this long loses its turns."""
+    drain_seconds: Seconds = 25
+    """After SIGTERM, how long calls in flight may take to finish."""
+    retry_base_seconds: Seconds = 1
+    """The unit of backoff after a provider's or a sink's failure."""
+    budget_wait_seconds: Seconds = DAY
+    """Then the turn fails as `budget_exhausted`."""
+    capacity_wait_seconds: Seconds = 3600
+    """Then the turn fails as `capacity_exhausted`."""
+    pause_seconds: Seconds = 7 * DAY
+    """Then the turn fails as `pause_expired`."""
+    action_seconds: Seconds = 7 * DAY
+    """Then the action expires, and the model is told."""
+    delegate_seconds: Seconds = 30 * DAY
+    """Then the delegate is cancelled, and the model is told."""
+    parallel_tools: PositiveInt = 8
+    """Calls of one step that run at once."""
+    tool_output_tokens: Annotated[int, Field(ge=100, le=200_000)] = 10_000
+    """Longer output goes to an artifact, and the model gets its head and tail."""
+
+
+class ContextConfig(Section):
+    compact_at: Annotated[float, Field(gt=0, le=1)] = 0.9
+    """The share of the window, less the output cap, at which the context is compacted."""
+    images_kept: PositiveInt = 3
+    """The newest images, which are always sent."""
+    images_batch: PositiveInt = 5
+    """Older images are evicted this many at a time, so that the prompt cache survives."""
+
+
+class RetentionConfig(Section):
+    delta_seconds: Seconds = 7 * DAY
+    """Deltas are pruned this long after their turn has ended."""
+    artifact_seconds: Seconds = 30 * DAY
+    """Artifacts expire this long after they were stored."""
+    notice_seconds: Seconds = 30 * DAY
+    """How far back a `turns` sink can be replayed. Undelivered events are kept regardless."""
+    session_seconds: Seconds | None = None
+    """Sessions are deleted after this long without a turn. By default they are kept."""
+
+
+class LimitsConfig(Section):
+    queued_turns: PositiveInt = 100
+    """Turns, and also steering inputs, that wait in one session."""
+    open_streams: PositiveInt = 10_000
+    """For each account, on each API process."""
+    requests_per_second: PositiveInt = 2_000
+    """For each account, on each API process."""
+    attempts: PositiveInt = 2_000
+    """Attempts that one worker runs at once."""
+
+
+class Config(Section):
+    default_model: str | None = None
+    """For agents that name none. If only one model is configured, that one."""
+    title_model: str | None = None
+    """Writes titles. The default is the session's summary model."""
+    providers: dict[str, ProviderConfig] = {}
+    models: dict[str, ModelConfig] = {}
+    tools: dict[str, PythonToolConfig] = {}
+    mcp: dict[str, McpConfig] = {}
+    hooks: dict[str, HookConfig] = {}
+    sinks: dict[str, SinkConfig] = {}
+    turns: TurnsConfig = TurnsConfig()
+    context: ContextConfig = ContextConfig()
+    retention: RetentionConfig = RetentionConfig()
+    limits: LimitsConfig = LimitsConfig()
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @property
+    def folder(self) -> Path:
+        """Where the file's relative paths and modules are."""
+        return self._folder
+
+
+def first_problem(error: ValidationError) -> str:
+    """One line about a validation error, without the value, which may be a secret."""
+    problems = error.errors()
+    # A misspelt key is also a missing one, and the misspelling is the more useful to hear of.
+    problem = min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
+    why = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
+    more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+    return f"{'.'.join(map(str, problem['loc']))}: {why.removeprefix('Value error, ')}{more}"
+
+
+def load_config(path: Path | None) -> Config:
+    if path is None:
+        return Config()
+    try:
+        config = Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{path}: not UTF-8; save it with that encoding") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError(f"{path}: not valid TOML: {error}") from None
+    except ValidationError as error:
+        raise SetupError(f"{path}: {first_problem(error)}") from None
+    config._folder = path.resolve().parent
+    return config

@@ -1,0 +1,74 @@
+"""Why a request is refused, and why a turn fails."""
+
+from enum import StrEnum
+from typing import ClassVar
+
+
+class SetupError(Exception):
+    """Configuration or a dependency is wrong. The message is one line for the operator."""
+
+
+class Refusal(Exception):
+    """A request that will not be served. `status` names its gRPC status code."""
+
+    status: ClassVar[str]
+
+
+class Invalid(Refusal):
+    status = "INVALID_ARGUMENT"
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field
+        self.problem = problem
+
+
+class NotFound(Refusal):
+    status = "NOT_FOUND"
+
+    def __init__(self, kind: str, name: str) -> None:
+        super().__init__(f"{kind} {name[:200]!r} not found")
+
+
+class AlreadyExists(Refusal):
+    status = "ALREADY_EXISTS"
+
+
+class WrongState(Refusal):
+    status = "FAILED_PRECONDITION"
+
+
+class OverLimit(Refusal):
+    status = "RESOURCE_EXHAUSTED"
+
+
+class Unauthenticated(Refusal):
+    status = "UNAUTHENTICATED"
+
+
+class Denied(Refusal):
+    status = "PERMISSION_DENIED"
+
+
+class Unavailable(Refusal):
+    status = "UNAVAILABLE"
+
+
+class FailureCode(StrEnum):
+    PROVIDER_REJECTED = "provider_rejected"
+    PROVIDER_UNAVAILABLE = "provider_unavailable"
+    PROVIDER_OVERLOADED = "provider_overloaded"
+    PROVIDER_RATE_LIMITED = "provider_rate_limited"
+    PROVIDER_CREDENTIALS = "provider_credentials"
+    CONTEXT_COMPACTION_FAILED = "context_compaction_failed"
+    OUTPUT_INVALID = "output_invalid"
+    BUDGET_EXHAUSTED = "budget_exhausted"
+    CAPACITY_EXHAUSTED = "capacity_exhausted"
+    PAUSE_EXPIRED = "pause_expired"
+    WORKERS_LOST = "workers_lost"
+    INTERNAL_ERROR = "internal_error"
+
+    @property
+    def retryable(self) -> bool:
+        """Whether the same input may succeed later."""
+        return self not in (self.PROVIDER_REJECTED, self.CONTEXT_COMPACTION_FAILED)

@@ -1,0 +1,168 @@
+"""A session's history, in a form that belongs to no provider. These are stored as JSON."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+Phase = Literal["", "commentary", "final_answer"]
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+    kind: Literal["text"] = "text"
+
+
+@dataclass(frozen=True, slots=True)
+class Artifact:
+    id: str
+    media_type: str
+    size_bytes: int
+    sha256: str
+    unavailable_reason: str = ""
+    kind: Literal["artifact"] = "artifact"
+
+    @property
+    def is_image(self) -> bool:
+        return not self.media_type.startswith("text/")
+
+
+Part = Annotated[Text | Artifact, Field(discriminator="kind")]
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """A PNG, JPEG, WebP or GIF image that has not been stored yet."""
+
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Citation:
+    url: str
+    title: str
+
+
+# In the blocks of a step, `opaque` is JSON that only the model which made it can take back.
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    id: str
+    text: str
+    phase: Phase = ""
+    declared_phase: Phase = ""
+    citations: tuple[Citation, ...] = ()
+    opaque: str = ""
+    kind: Literal["message"] = "message"
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+    opaque: str = ""
+    kind: Literal["reasoning"] = "reasoning"
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    id: str
+    name: str
+    arguments: str
+    # The id that the model knows it by: its own if that is usable, else ours.
+    wire_id: str
+    # The arguments are not a JSON object, so providers would refuse them in a replay.
+    malformed: bool = False
+    display_name: str = ""
+    opaque: str = ""
+    kind: Literal["call"] = "call"
+
+
+@dataclass(frozen=True, slots=True)
+class ProviderTool:
+    """A tool that the provider ran. A block without a name only carries a result for replay."""
+
+    name: str
+    input_json: str
+    citations: tuple[Citation, ...] = ()
+    opaque: str = ""
+    kind: Literal["provider_tool"] = "provider_tool"
+
+
+Block = Annotated[Message | Reasoning | Call | ProviderTool | Artifact, Field(discriminator="kind")]
+
+
+@dataclass(frozen=True, slots=True)
+class UserMessage:
+    parts: tuple[Part, ...]
+    input_id: str = ""
+    user: str = ""
+    kind: Literal["user"] = "user"
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    model_call_id: str
+    model: str
+    blocks: tuple[Block, ...]
+    # Who can take its opaque blocks back.
+    origin: str = ""
+    interrupted: bool = False
+    # The context's size after this step as reported, valid while the prompt has the same `base`.
+    tokens: int = 0
+    cached: bool = False
+    base: int = 0
+    # A checksum of all that came before it, to which some models bind their reasoning.
+    prefix: int = 0
+    kind: Literal["step"] = "step"
+
+    @property
+    def calls(self) -> list[Call]:
+        return [block for block in self.blocks if isinstance(block, Call)]
+
+    @property
+    def messages(self) -> list[Message]:
+        return [block for block in self.blocks if isinstance(block, Message)]
+
+    @property
+    def text(self) -> str:
+        """The final answer if there is one, else all that was said."""
+        final = [message for message in self.messages if message.phase == "final_answer"]
+        return "".join(message.text for message in final or self.messages)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolOutput:
+    call_id: str
+    parts: tuple[Part, ...]
+    is_error: bool = False
+    kind: Literal["tool_output"] = "tool_output"
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """Something that Turngate tells the model."""
+
+    text: str
+    hidden: bool = False
+    kind: Literal["note"] = "note"
+
+
+@dataclass(frozen=True, slots=True)
+class Compaction:
+    """Replaces all earlier items except those at the `kept` positions, which follow it."""
+
+    summary: str
+    kept: tuple[int, ...]
+    kind: Literal["compaction"] = "compaction"
+
+
+Item = Annotated[UserMessage | Step | ToolOutput | Note | Compaction, Field(discriminator="kind")]
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    position: int
+    turn_id: str
+    item: Item

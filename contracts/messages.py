@@ -1,0 +1,131 @@
+"""History items as the API shows them."""
+
+import json
+from collections.abc import Iterable
+
+from . import pb
+from .history import (
+    Artifact,
+    Call,
+    Citation,
+    Compaction,
+    Entry,
+    Message,
+    Note,
+    Part,
+    ProviderTool,
+    Reasoning,
+    Step,
+    Text,
+    ToolOutput,
+    UserMessage,
+)
+
+PHASES = {
+    "": pb.PHASE_UNSPECIFIED,
+    "commentary": pb.PHASE_COMMENTARY,
+    "final_answer": pb.PHASE_FINAL_ANSWER,
+}
+
+
+def artifact(receipt: Artifact) -> pb.Artifact:
+    return pb.Artifact(
+        id=receipt.id,
+        media_type=receipt.media_type,
+        size_bytes=receipt.size_bytes,
+        sha256=receipt.sha256,
+        unavailable_reason=receipt.unavailable_reason,
+    )
+
+
+def parts(content: Iterable[Part]) -> list[pb.Part]:
+    return [
+        pb.Part(text=part.text) if isinstance(part, Text) else pb.Part(artifact=artifact(part))
+        for part in content
+    ]
+
+
+def citations(sources: Iterable[Citation]) -> list[pb.Citation]:
+    return [pb.Citation(url=source.url, title=source.title) for source in sources]
+
+
+def input_taken(message: UserMessage) -> pb.InputTaken:
+    return pb.InputTaken(input_id=message.input_id, input=parts(message.parts), user=message.user)
+
+
+def tool_call(call: Call) -> pb.ToolCall:
+    return pb.ToolCall(
+        id=call.id, name=call.name, arguments_json=call.arguments, display_name=call.display_name
+    )
+
+
+def tool_finished(output: ToolOutput) -> pb.ToolFinished:
+    result = pb.ToolResult(content=parts(output.parts), is_error=output.is_error)
+    return pb.ToolFinished(call_id=output.call_id, result=result)
+
+
+def model_step(step: Step) -> pb.ModelStep:
+    shown = pb.ModelStep(model_call_id=step.model_call_id, model=step.model)
+    for block in step.blocks:
+        match block:
+            case Reasoning():
+                shown.reasoning += block.text
+            case Message():
+                shown.messages.add(
+                    model_call_id=step.model_call_id,
+                    message_id=block.id,
+                    phase=PHASES[block.phase],
+                    content=[pb.Part(text=block.text)],
+                    citations=citations(block.citations),
+                    interrupted=step.interrupted,
+                )
+            case Artifact():
+                shown.messages.add(
+                    model_call_id=step.model_call_id, message_id=block.id, content=parts([block])
+                )
+            case Call():
+                shown.tool_calls.append(tool_call(block))
+            case ProviderTool() if block.name:
+                shown.provider_tools.add(
+                    model_call_id=step.model_call_id,
+                    name=block.name,
+                    input_json=block.input_json,
+                    citations=citations(block.citations),
+                )
+    return shown
+
+
+def as_gen_ai(items: Iterable[UserMessage | Step | ToolOutput]) -> str:
+    """Items as OpenTelemetry's GenAI conventions write messages."""
+
+    def message(item: UserMessage | Step | ToolOutput) -> dict[str, object]:
+        if isinstance(item, Step):
+            said = [{"type": "text", "content": message.text} for message in item.messages]
+            said += [
+                {"type": "tool_call", "id": c.wire_id, "name": c.name, "arguments": c.arguments}
+                for c in item.calls
+            ]
+            return {"role": "assistant", "parts": said}
+        text = "\n".join(p.text if isinstance(p, Text) else f"[{p.id}]" for p in item.parts)
+        if isinstance(item, ToolOutput):
+            response = {"type": "tool_call_response", "id": item.call_id, "response": text}
+            return {"role": "tool", "parts": [response]}
+        return {"role": "user", "parts": [{"type": "text", "content": text}]}
+
+    return json.dumps([message(item) for item in items], ensure_ascii=False)
+
+
+def history_item(entry: Entry) -> pb.HistoryItem:
+    shown = pb.HistoryItem(position=entry.position, turn_id=entry.turn_id)
+    match entry.item:
+        case UserMessage() as message:
+            shown.user_message.CopyFrom(input_taken(message))
+        case Step() as step:
+            shown.model_step.CopyFrom(model_step(step))
+        case ToolOutput() as output:
+            shown.tool_result.CopyFrom(tool_finished(output))
+        case Note(text):
+            shown.note = text
+        case Compaction(summary):
+            shown.compaction_summary = summary
+    return shown

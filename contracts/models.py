@@ -1,0 +1,137 @@
+"""A model, a request to it, and what comes back: the same on every protocol."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from .config import OpenModelProfile
+from .history import Block, Image, Phase, Step, ToolOutput, UserMessage
+from .money import Report, Tariff
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    """A configured model with its defaults resolved. Turns store a copy."""
+
+    name: str
+    provider: str
+    upstream: str
+    # Zero until it is learned from the server.
+    context_window: int
+    max_output_tokens: int
+    tariff: Tariff
+    images: bool = True
+    sampling: bool = True
+    reasoning_effort: str = ""
+    native_output_schema: bool = False
+    provider_tools: dict[str, dict[str, Any]] = field(default_factory=dict)
+    extra_body: dict[str, Any] = field(default_factory=dict)
+    profile: OpenModelProfile | None = None
+
+    @property
+    def origin(self) -> str:
+        return f"{self.provider}/{self.upstream}"
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class InlineImage:
+    media_type: str
+    base64: str
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.base64}"
+
+
+PromptItem = UserMessage | Step | ToolOutput
+
+
+@dataclass(frozen=True, slots=True)
+class ModelRequest:
+    model: Model
+    instructions: str
+    # Each artifact in them is in `images`; each output's `call_id` is its call's `wire_id`.
+    items: Sequence[PromptItem]
+    max_output_tokens: int
+    call_id: str = ""
+    # Requests with the same key may share a socket and a prompt cache.
+    cache_key: str = ""
+    images: Mapping[str, InlineImage] = field(default_factory=dict)
+    tools: Sequence[ToolSpec] = ()
+    provider_tools: Sequence[dict[str, Any]] = ()
+    tools_off: bool = False
+    output_schema: dict[str, Any] | None = None
+    reasoning_effort: str = ""
+    temperature: float | None = None
+    top_p: float | None = None
+    service_tier: str = ""
+    # The start of a tool call in text, which this response is to finish.
+    carry: str = ""
+
+
+@dataclass(slots=True)
+class Delta:
+    message_id: str
+    text: str
+    is_reasoning: bool = False
+    phase: Phase = ""
+
+
+class Finish(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    REFUSAL = "refusal"
+    # The provider paused its own tools, and wants the conversation sent again.
+    PAUSE = "pause"
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    blocks: tuple[Block, ...]
+    finish: Finish
+    # None if the provider reported no usage.
+    report: Report | None
+    output_bytes: int = 0
+    response_id: str = ""
+    images: tuple[Image, ...] = ()
+    # A tool call in text that never ended.
+    carry: str = ""
+
+
+class FailureClass(StrEnum):
+    TRANSIENT = "transient"
+    OVERLOADED = "overloaded"
+    RATE_LIMITED = "rate_limited"
+    OVERFLOW = "overflow"
+    CREDENTIALS = "credentials"
+    REJECTED = "rejected"
+
+
+class ProviderFailure(Exception):
+    def __init__(
+        self,
+        kind: FailureClass,
+        message: str,
+        *,
+        code: str = "",
+        refused: bool = False,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.message = message
+        self.code = code
+        # The provider never began on it, so it cost nothing.
+        self.refused = refused
+        self.retry_after = retry_after
+        # Another key or transport is ready, so there is nothing to wait for.
+        self.resend = False
+        self.report: Report | None = None

@@ -1,0 +1,1 @@
+"""Schema, migrations and business transactions. No SQL lives elsewhere."""

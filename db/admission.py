@@ -1,0 +1,200 @@
+"""Admitting a model call: take a hold, or park the turn under the lock that found the shortage."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from fractions import Fraction
+from functools import partial
+
+from asyncpg import Record
+
+from ..contracts import pb, telemetry
+from ..contracts.config import ProviderConfig, TurnsConfig
+from ..contracts.ids import new_id
+from ..contracts.models import Model
+from ..contracts.money import Usage
+from ..contracts.turns import Purpose, WaitReason
+from ..rules import admission, pricing
+from ..rules.admission import Grant, Meter, Shortage
+from ..rules.prompts import View
+from . import ledger, limits, waiters
+from .advance import settle
+from .rows import Json, TurnRow
+from .settlement import TERMS, ModelCall, Terms
+from .transaction import Transaction
+
+# A call's hold outlives its deadline by this much before the reconciler settles it.
+_LEASE_MARGIN_SECONDS = 300
+
+_HOLD = f"""
+    WITH account AS (
+        UPDATE accounts SET held_micros = held_micros + $14, open_calls = open_calls + 1,
+            last_admit_time = clock_timestamp()
+        WHERE id = $2 RETURNING id
+    ), counted AS ({
+    limits.ADD_SPEND.format(workspace="$7", user="$8", day="$16", amounts="0, 0, 1", when="$20")
+})
+    INSERT INTO model_calls (id, account_id, session_id, turn_id, root_session_id, root_turn_id,
+        workspace, user_name, generation, worker_id, provider, terms, shown, hold_micros,
+        hold_tokens, day, after_sequence, admit_time, expire_time)
+    VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19)"""
+
+
+@dataclass(frozen=True, slots=True)
+class Shown:
+    """Enough to rebuild a step's prompt from history. It holds no content."""
+
+    start: int = 0
+    end: int = 0
+    view: View | None = None
+    tools: tuple[str, ...] = ()
+
+
+SHOWN = Json[Shown](Shown)
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    purpose: Purpose
+    model: Model
+    provider: ProviderConfig
+    # The prompt as it is expected to be billed, and the most that it and provider tools can be.
+    expected: Usage
+    bound: Usage
+    max_output_tokens: int
+    service_tier: str = ""
+    shown: Shown = Shown()
+
+
+@dataclass(frozen=True, slots=True)
+class Admitted:
+    call: ModelCall
+    output_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Refused:
+    reason: WaitReason
+    line: str
+    detail: str
+    resets: datetime | None = None
+    limit_id: str = ""
+
+
+async def admit(tx: Transaction, turn: TurnRow, ask: Ask, config: TurnsConfig) -> Admitted | None:
+    """Open the turn's next call. Otherwise the turn waits, or has waited too long and ends."""
+    progress, session = turn.progress, tx.session_of(turn)
+    old_line = turn.wait_line
+    least = max(admission.LEAST_OUTPUT_TOKENS, progress.retries.least_output_tokens)
+    verdict = await _decide(tx, turn, ask, least, slots=1)
+    if isinstance(verdict, _Refused):
+        await _refuse(tx, turn, verdict, config)
+        # A place that this turn was woken for and cannot use goes to the next in line.
+        if old_line == waiters.HOLDS and verdict.line != old_line:
+            tx.after_commit(partial(waiters.wake_next_for_holds, tx.database, turn.account_id))
+        return None
+    admitted = await _hold(tx, turn, ask, verdict)
+    session.open_call_id, session.delta_count = admitted.call.id, 0
+    progress.calling, progress.refused, progress.admitted = ask.purpose, None, True
+    turn.wait_line = None
+    return admitted
+
+
+async def admit_aside(tx: Transaction, turn: TurnRow, ask: Ask) -> Admitted | None:
+    """Open a call beside the turn's own, if that leaves a slot and budget to spare."""
+    verdict = await _decide(tx, turn, ask, ask.max_output_tokens, slots=2)
+    return None if isinstance(verdict, _Refused) else await _hold(tx, turn, ask, verdict)
+
+
+async def _decide(
+    tx: Transaction, turn: TurnRow, ask: Ask, least: int, slots: int
+) -> Grant | _Refused:
+    provider, free_slots, has_slot = ask.model.provider, 0, True
+    if cap := ask.provider.max_concurrent_calls:
+        claimants, in_use = await waiters.lock_provider(tx.connection, provider, turn.account_id)
+        free_slots = cap - in_use
+        has_slot = admission.has_slot(turn.account_id, claimants, free_slots - slots + 1)
+    [account] = await tx.connection.fetch(
+        "SELECT * FROM accounts WHERE id = $1 FOR NO KEY UPDATE", turn.account_id
+    )
+    verdict = await _within_budget(tx, turn, account, ask, least, spare=slots > 1)
+    account_cap = account["max_concurrent_calls"]
+    if isinstance(verdict, Grant) and account_cap and account["open_calls"] + slots > account_cap:
+        detail = f"one of the account's {account_cap} concurrent model calls"
+        verdict = _Refused(WaitReason.CAPACITY, waiters.HOLDS, detail)
+    elif isinstance(verdict, Grant) and not has_slot:
+        detail = f"one of provider {provider}'s {cap} concurrent model calls"
+        verdict = _Refused(WaitReason.CAPACITY, waiters.provider_line(provider), detail)
+    if cap and free_slots > isinstance(verdict, Grant):
+        tx.after_commit(partial(waiters.wake_next_for_provider, tx.database, provider))
+    return verdict
+
+
+async def _within_budget(
+    tx: Transaction, turn: TurnRow, account: Record, ask: Ask, least: int, *, spare: bool
+) -> Grant | _Refused:
+    tariff = ask.model.tariff
+    budgets = await limits.budgets_of(tx, turn, account, tx.now.date())
+    if spare:
+        budgets = [admission.with_spare_room(budget) for budget in budgets]
+    needs: dict[Meter, pricing.WorstCase] = {
+        "cost": pricing.worst_charge(tariff, ask.bound, ask.service_tier),
+        "tokens": pricing.worst_tokens(tariff, ask.bound),
+        "turns": pricing.WorstCase(Fraction(not turn.progress.admitted), Fraction(0)),
+    }
+    verdict = admission.admit(budgets, needs, ask.max_output_tokens, least)
+    if not isinstance(verdict, Shortage):
+        return verdict
+    budget = verdict.budget
+    if verdict.only_held:
+        detail = f"calls in flight to release {budget.name}"
+        return _Refused(WaitReason.BUDGET, waiters.HOLDS, detail, budget.resets)
+    return _Refused(WaitReason.BUDGET, waiters.BUDGET, budget.name, budget.resets, budget.limit_id)
+
+
+async def _hold(tx: Transaction, turn: TurnRow, ask: Ask, grant: Grant) -> Admitted:
+    session = tx.session_of(turn)
+    is_capped = bool(ask.provider.max_concurrent_calls)
+    call = ModelCall(
+        id=new_id("mc"),
+        account_id=turn.account_id,
+        provider=ask.model.provider,
+        terms=Terms(
+            ask.purpose, ask.model.name, ask.model.tariff, ask.expected, ask.service_tier, is_capped
+        ),
+        hold_micros=grant.hold_micros,
+        day=tx.now.date(),
+        after_sequence=session.last_sequence,
+    )
+    expires = tx.now + timedelta(seconds=ask.provider.total_seconds + _LEASE_MARGIN_SECONDS)
+    await tx.connection.execute(
+        _HOLD,
+        *(call.id, turn.account_id, session.id, turn.id, session.root_id, turn.root_turn_id),
+        *(session.workspace, turn.user_name, turn.generation, turn.worker_id, call.provider),
+        *(TERMS.dump(call.terms), SHOWN.dump(ask.shown), grant.hold_micros, grant.hold_tokens),
+        *(call.day, call.after_sequence, tx.now, expires, not turn.progress.admitted),
+    )
+    return Admitted(call, grant.output_tokens)
+
+
+async def _refuse(tx: Transaction, turn: TurnRow, refused: _Refused, config: TurnsConfig) -> None:
+    progress = turn.progress
+    if not progress.refused or progress.refused[0] is not refused.reason:
+        progress.refused = (refused.reason, tx.now)
+    tx.after_commit(partial(telemetry.refusals.add, 1, {"reason": refused.reason}))
+    if refused.line == waiters.HOLDS:
+        await tx.connection.execute(
+            "UPDATE accounts SET contended_until = $2 WHERE id = $1",
+            *(turn.account_id, tx.now + admission.LONGEST_RECHECK),
+        )
+    if refused.limit_id and (
+        limit := await limits.mark_reached(
+            tx.connection, turn.account_id, refused.limit_id, tx.now.date()
+        )
+    ):
+        reached = pb.LimitReached(limit=limit, turn_id=turn.id)
+        await ledger.post(tx, turn.account_id, pb.BillingEvent(limit_reached=reached))
+    turn.wait_line = refused.line
+    outcome = admission.wait_or_give_up(
+        refused.reason, refused.detail, progress.refused[1], tx.now, refused.resets, config
+    )
+    await settle(tx, turn, outcome)

@@ -1,0 +1,121 @@
+"""The connection pool, and what happens after a commit."""
+
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from typing import TYPE_CHECKING, TypeAlias
+
+import asyncpg
+
+from ..contracts.errors import SetupError
+from ..contracts.settings import Settings
+from .background import Background
+from .notifications import Notifications
+from .rows import Wake
+
+if TYPE_CHECKING:
+    Connection: TypeAlias = asyncpg.pool.PoolConnectionProxy[asyncpg.Record]
+    Pool: TypeAlias = asyncpg.Pool[asyncpg.Record]
+else:
+    Connection, Pool = asyncpg.pool.PoolConnectionProxy, asyncpg.Pool
+Reader: TypeAlias = Connection | Pool
+
+REVISION = "0001"
+# Errors after which the same transaction may succeed.
+OUTAGES: tuple[type[Exception], ...] = (
+    OSError,
+    asyncpg.InterfaceError,
+    asyncpg.InternalClientError,
+    asyncpg.PostgresConnectionError,
+    asyncpg.OperatorInterventionError,
+    asyncpg.InsufficientResourcesError,
+    asyncpg.TransactionRollbackError,
+    asyncpg.InvalidTransactionStateError,
+    asyncpg.LockNotAvailableError,
+)
+# A frozen process loses its locks before others give up waiting for them. The timeouts are set
+# in each transaction because a pooler would drop or share a connection's.
+_BEGIN = (
+    "BEGIN; SET LOCAL lock_timeout = '10s'; SET LOCAL idle_in_transaction_session_timeout = '5s'"
+)
+# Postgres 17 can also end a transaction whose client froze between two protocol messages.
+_BEGIN_17 = f"{_BEGIN}; SET LOCAL transaction_timeout = '30s'"
+
+
+@contextmanager
+def connecting() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+        cause = str(error) or type(error).__name__
+        raise SetupError(f"cannot reach Postgres ({cause}); check TURNGATE_DATABASE_URL") from None
+
+
+async def _keep_state(_: object) -> None:
+    """Nothing outlives a transaction here, so a released connection needs no reset query."""
+
+
+class Database:
+    def __init__(self, pool: Pool, direct_url: str) -> None:
+        self.pool = pool
+        self.background = Background(OUTAGES)
+        self.notifications = Notifications(pool, direct_url, self.background)
+        # Set by the process. Without it, the reconciler delivers the wakes.
+        self.deliver_wakes: Callable[[Sequence[Wake]], None] = lambda wakes: None
+
+    @asynccontextmanager
+    async def begin(self) -> AsyncIterator[Connection]:
+        async with self.pool.acquire(timeout=30) as connection:
+            try:
+                is_17 = connection.get_server_version().major >= 17
+                await connection.execute(_BEGIN_17 if is_17 else _BEGIN)
+                yield connection
+                await connection.execute("COMMIT")
+            except BaseException:
+                await _roll_back(connection)
+                raise
+
+    async def ping(self) -> None:
+        await self.pool.fetchval("SELECT 1", timeout=3)
+
+
+async def _roll_back(connection: Connection) -> None:
+    try:
+        await connection.execute("ROLLBACK", timeout=1)
+    except OUTAGES:
+        # A connection that has already been lost refuses even this.
+        if connection._con is not None:  # type: ignore[attr-defined]
+            connection.terminate()
+
+
+@asynccontextmanager
+async def open_database(settings: Settings) -> AsyncIterator[Database]:
+    with connecting():
+        pool = await asyncpg.create_pool(
+            settings.require("database_url"),
+            min_size=1,
+            max_size=settings.database_pool_size,
+            statement_cache_size=settings.database_statement_cache,
+            max_cached_statement_lifetime=0,
+            timeout=10,
+            command_timeout=30,
+            reset=_keep_state,
+            server_settings={"application_name": "turngate"},
+        )
+    database = Database(pool, settings.direct_database)
+    try:
+        await _require_schema(pool)
+        yield database
+    finally:
+        await database.background.close(grace_seconds=1)
+        pool.terminate()
+
+
+async def _require_schema(pool: Pool) -> None:
+    try:
+        revision = await pool.fetchval("SELECT max(version_num) FROM alembic_version")
+    except asyncpg.UndefinedTableError:
+        revision = None
+    # Revisions are numbered, and a newer schema still serves the release before it.
+    if revision is None or revision < REVISION:
+        found = f"at revision {revision}" if revision else "missing"
+        raise SetupError(f"the schema is {found}, and {REVISION} is needed: run `turngate migrate`")

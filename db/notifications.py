@@ -1,0 +1,88 @@
+"""Hints between processes that something has changed. Losing one only delays its reader."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, Literal
+
+import asyncpg
+
+from .background import Background
+
+# API processes listen for events, by session or account. Workers listen for stops, by turn.
+Channel = Literal["turngate_events", "turngate_stops"]
+EVENTS: Channel = "turngate_events"
+STOPS: Channel = "turngate_stops"
+
+# Transactions that notify commit one at a time across the cluster. So notifications are sent
+# apart from the writes, merged, and no more often than this.
+_GAP_SECONDS = 0.004
+# Keys have 128 bytes at most, and a payload 8,000.
+_KEYS_PER_PAYLOAD = 60
+
+
+class Notifications:
+    def __init__(self, pool: "asyncpg.Pool[Any]", direct_url: str, background: Background) -> None:
+        self._pool = pool
+        self._direct_url = direct_url
+        self._background = background
+        self._unsent: dict[Channel, set[str]] = {}
+        self._is_sending = False
+        self._subscribers: defaultdict[str, set[Callable[[], object]]] = defaultdict(set)
+
+    def send(self, channel: Channel, key: str) -> None:
+        self._unsent.setdefault(channel, set()).add(key)
+        if not self._is_sending:
+            self._is_sending = True
+            self._background.spawn("notify", self._send_all())
+
+    async def _send_all(self) -> None:
+        try:
+            while self._unsent:
+                unsent, self._unsent = self._unsent, {}
+                for channel, keys in unsent.items():
+                    rest = iter(keys)
+                    while payload := " ".join(islice(rest, _KEYS_PER_PAYLOAD)):
+                        await self._pool.execute("SELECT pg_notify($1, $2)", channel, payload)
+                await asyncio.sleep(_GAP_SECONDS)
+        finally:
+            self._is_sending = False
+
+    def listen(self, channel: Channel) -> None:
+        self._background.repeat("listen", lambda: self._listen(channel), 0.5)
+
+    async def _listen(self, channel: Channel) -> None:
+        connection = await asyncpg.connect(self._direct_url, timeout=10)
+        lost = asyncio.Event()
+        try:
+            connection.add_termination_listener(lambda _: lost.set())
+            await connection.add_listener(channel, self._heard)
+            # Anything may have been missed while nobody was listening.
+            self._tell(*self._subscribers)
+            while not lost.is_set():
+                try:
+                    await asyncio.wait_for(lost.wait(), 15)
+                except TimeoutError:
+                    await connection.execute("SELECT 1", timeout=10)
+        finally:
+            connection.terminate()
+
+    def _heard(self, _connection: object, _pid: int, _channel: str, payload: object) -> None:
+        self._tell(*str(payload).split())
+
+    def _tell(self, *keys: str) -> None:
+        for key in keys:
+            for callback in self._subscribers.get(key, ()):
+                callback()
+
+    @contextmanager
+    def subscribe(self, key: str, callback: Callable[[], object]) -> Iterator[None]:
+        self._subscribers[key].add(callback)
+        try:
+            yield
+        finally:
+            self._subscribers[key].discard(callback)
+            if not self._subscribers[key]:
+                del self._subscribers[key]

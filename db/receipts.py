@@ -1,0 +1,83 @@
+"""Tool calls, from their receipts to their results."""
+
+from datetime import timedelta
+
+from ..contracts import messages, pb
+from ..contracts.history import Call, Part, Text, ToolOutput
+from ..contracts.ids import new_id
+from ..contracts.turns import Receipt
+from ..rules.tools import record_result
+from .rows import TurnRow
+from .transaction import Transaction
+
+
+def receipt_of(turn: TurnRow, call_id: str) -> Receipt:
+    return next(receipt for receipt in turn.progress.receipts if receipt.call_id == call_id)
+
+
+def finish_call(
+    tx: Transaction,
+    turn: TurnRow,
+    call_id: str,
+    result: str | tuple[Part, ...],
+    *,
+    is_error: bool = False,
+) -> None:
+    """Give a call its one result, in the place that its step reserved."""
+    receipt = receipt_of(turn, call_id)
+    output = ToolOutput(call_id, (Text(result),) if isinstance(result, str) else result, is_error)
+    record_result(turn.progress, receipt, is_error)
+    tx.append(turn, output, receipt.position)
+    tx.emit(turn, pb.Event(tool_finished=messages.tool_finished(output)))
+    if any(not isinstance(part, Text) and not part.is_image for part in output.parts):
+        tx.session_of(turn).context.has_stored_output = True
+
+
+def finish_unknown(tx: Transaction, turn: TurnRow, call_id: str, explanation: str) -> None:
+    """The call may have had its effect, so an identical one will need approval."""
+    turn.progress.unknown_calls.append(receipt_of(turn, call_id).digest)
+    finish_call(tx, turn, call_id, explanation, is_error=True)
+
+
+async def open_action(
+    tx: Transaction, turn: TurnRow, call: Call, action: pb.Action, seconds: float
+) -> None:
+    """Make a call wait for the caller. `action` has its kind, and any prompt and choices."""
+    receipt = receipt_of(turn, call.id)
+    receipt.state, receipt.waits_for = "action", new_id("act")
+    receipt.deadline = tx.now + timedelta(seconds=seconds)
+    action.MergeFrom(
+        pb.Action(id=receipt.waits_for, turn_id=turn.id, call=messages.tool_call(call))
+    )
+    action.expire_time.FromDatetime(receipt.deadline)
+    await tx.connection.execute(
+        "INSERT INTO actions VALUES ($1, $2, $3, $4, $5, $6)",
+        *(action.id, turn.account_id, turn.session_id, turn.id, turn.root_turn_id),
+        action.SerializeToString(),
+    )
+    await tx.notice(
+        turn,
+        "action_pending",
+        action_id=action.id,
+        action_kind=pb.ActionKind.Name(action.kind).removeprefix("ACTION_KIND_").lower(),
+        expire_time=action.expire_time.ToJsonString(),
+    )
+    await _count_actions(tx, turn, +1)
+
+
+async def close_action(
+    tx: Transaction, turn: TurnRow, receipt: Receipt, state: str, answer_digest: bytes | None = None
+) -> None:
+    await tx.connection.execute(
+        "UPDATE actions SET state = $2, answer_digest = $3 WHERE id = $1",
+        *(receipt.waits_for, state, answer_digest),
+    )
+    receipt.waits_for, receipt.deadline = "", None
+    await _count_actions(tx, turn, -1)
+
+
+async def _count_actions(tx: Transaction, turn: TurnRow, change: int) -> None:
+    for turn_id in dict.fromkeys((turn.id, turn.root_turn_id)):
+        shown_on = await tx.turn(turn_id)
+        shown_on.open_actions += change
+        tx.announce(shown_on)

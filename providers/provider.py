@@ -1,0 +1,187 @@
+"""A configured provider: its keys, its choice of transport, and what it knows of its models."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import aiohttp
+
+from ..contracts import limits
+from ..contracts.config import ProviderConfig
+from ..contracts.history import Step
+from ..contracts.models import Delta, Finish, Model, ModelRequest, ProviderFailure, Reply
+from . import failures
+from .exchange import BrokenConnection, Exchange, headers_for
+from .keys import KeyRing
+from .open_models import escape_request
+from .responses import step_input
+from .sockets import IdleSockets, Socket
+
+_STALE_SOCKET = ("previous_response_not_found", "websocket_connection_limit_reached")
+_STATED_WINDOW = re.compile(r"(?:maximum context length is|context size \() ?(\d+)")
+_FALLBACK_WINDOW = 8192
+_RELEARN_SECONDS = 300
+
+
+def http_client() -> aiohttp.ClientSession:
+    """The one client of a process. It has no timeouts, because the watchdog has them."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        headers={"user-agent": "turngate"},
+    )
+
+
+class Provider:
+    def __init__(self, config: ProviderConfig, folder: Path, http: aiohttp.ClientSession) -> None:
+        self.config = config
+        self.keys = KeyRing(config, folder)
+        self._http = http
+        self._sockets = IdleSockets()
+        self._on_sse_until = 0.0
+        # For each upstream model: its window, and when to ask again.
+        self._windows: dict[str, tuple[int, float]] = {}
+
+    @property
+    def binds_reasoning(self) -> bool:
+        return self.config.api == "anthropic"
+
+    @property
+    def moves_tool_images(self) -> bool:
+        return self.config.api == "openai-chat"
+
+    async def call(self, request: ModelRequest, emit: Callable[[Delta], None]) -> Reply:
+        """Send one request, once. Raises ProviderFailure; whoever retries must be admitted again."""
+        key, profile = self.keys.pick(request.cache_key), request.model.profile
+        if profile and profile.escape_control_tokens:
+            request = escape_request(request)
+        try:
+            if socket := await self._socket((request.cache_key, key)):
+                return await self._over_socket(socket, request, key, emit)
+            return await Exchange(self.config, request, key, emit).over_http(self._http)
+        except ProviderFailure as failure:
+            self.keys.report(key, failure)
+            if stated := _STATED_WINDOW.search(failure.message):
+                self._learn(request.model, int(stated[1]))
+            raise
+
+    async def _socket(self, pool_key: tuple[str, str]) -> Socket | None:
+        """None means SSE."""
+        config = self.config
+        has_sockets = config.api == "openai-responses" and config.websocket != "none"
+        if (
+            not has_sockets
+            or config.transport == "http-sse"
+            or time.monotonic() < self._on_sse_until
+        ):
+            return None
+        if socket := self._sockets.take(pool_key):
+            return socket
+        try:
+            async with asyncio.timeout(min(config.first_frame_seconds, 10)):
+                connection = await self._http.ws_connect(
+                    f"{config.base_url.rstrip('/')}/responses",
+                    headers=headers_for(config, pool_key[1]),
+                    params=config.query,
+                    max_msg_size=limits.RESPONSE_BYTES,
+                    timeout=aiohttp.ClientWSTimeout(ws_close=1),
+                )
+        except (aiohttp.ClientError, OSError) as error:
+            if self._cool_down():
+                return None
+            if isinstance(error, aiohttp.WSServerHandshakeError):
+                reason = b"the WebSocket handshake was refused"
+                raise failures.from_response(error.status, reason, error.headers or {}) from None
+            cause = type(error).__name__
+            raise BrokenConnection(f"the socket did not open: {cause}", refused=True) from None
+        return Socket(connection)
+
+    def _cool_down(self) -> bool:
+        """Stay on SSE for a while, if the transport is not pinned."""
+        if self.config.transport == "auto":
+            self._on_sse_until = time.monotonic() + self.config.websocket_cooldown_seconds
+        return self.config.transport == "auto"
+
+    async def _over_socket(
+        self, socket: Socket, request: ModelRequest, key: str, emit: Callable[[Delta], None]
+    ) -> Reply:
+        exchange = Exchange(self.config, request, key, emit)
+        builder = exchange.builder
+        allow_delta = self.config.transport != "ws-full" and self.config.websocket == "delta"
+        try:
+            reply = await exchange.over_socket(socket, allow_delta=allow_delta)
+        except BaseException as error:
+            socket.close()
+            if isinstance(error, BrokenConnection) and not builder.drafts:
+                error.resend = self._cool_down() or socket.is_reused
+            elif isinstance(error, ProviderFailure) and error.code in _STALE_SOCKET:
+                error.resend = True
+            raise
+        if not builder.is_over:
+            socket.close()
+            return reply
+        # The server's memory must be what a full request would say of this reply.
+        step = Step("", "", reply.blocks)
+        calls = [draft for draft in builder.drafts.values() if draft.kind == "call"]
+        is_as_sent = len(calls) == len(step.calls) and not request.model.profile
+        if allow_delta and is_as_sent and reply.finish is Finish.STOP:
+            socket.remember(reply.response_id, exchange.body, step_input(step))
+        self._sockets.put((request.cache_key, key), socket)
+        return reply
+
+    async def context_window(self, model: Model) -> int:
+        if not (model.profile and model.profile.learn_context_window):
+            return model.context_window
+        window, relearn = self._windows.get(model.upstream, (0, 0))
+        if relearn <= time.monotonic():
+            # A server that cannot say now is asked again at the next attempt.
+            with suppress(aiohttp.ClientError, OSError, ValueError, LookupError, ProviderFailure):
+                window = self._learn(model, await self._ask_window(model.upstream))
+        return window or model.context_window or _FALLBACK_WINDOW
+
+    def _learn(self, model: Model, window: int) -> int:
+        self._windows[model.upstream] = (window, time.monotonic() + _RELEARN_SECONDS)
+        return window
+
+    async def _ask_window(self, upstream: str) -> int:
+        base = self.config.base_url.rstrip("/")
+        root = base.removesuffix("/v1")
+        headers = headers_for(self.config, self.keys.pick(""))
+        # Where llama.cpp, then vLLM and OpenRouter, then Ollama report it.
+        for url in (f"{root}/props", f"{base}/models", f"{root}/api/ps"):
+            async with (
+                asyncio.timeout(5),
+                self._http.get(
+                    url, headers=headers, params=self.config.query, allow_redirects=False
+                ) as response,
+            ):
+                is_json = response.status == 200 and response.content_type == "application/json"
+                said = await response.json() if is_json else {}
+            if "default_generation_settings" in said:
+                return int(said["default_generation_settings"]["n_ctx"])
+            for listed in (said.get("data") or said.get("models") or ()) if said else ():
+                window = listed.get("max_model_len") or listed.get("context_length")
+                if window and upstream in (listed.get("id"), listed.get("name")):
+                    return int(window)
+        return 0
+
+    async def close(self) -> None:
+        await self._sockets.close()
+
+
+class Unconfigured(Provider):
+    """Stands in for a provider that a turn was accepted with, and that this worker lacks."""
+
+    def __init__(self, name: str) -> None:
+        self.config = ProviderConfig(api="openai-chat", base_url="http://unconfigured.invalid")
+        self._name = name
+
+    async def call(self, request: ModelRequest, emit: Callable[[Delta], None]) -> Reply:
+        raise BrokenConnection(f"provider {self._name!r} is not configured here", refused=True)
+
+    async def context_window(self, model: Model) -> int:
+        return model.context_window or _FALLBACK_WINDOW

@@ -1,0 +1,186 @@
+"""Assembling a reply from whatever pieces a protocol's decoder finds."""
+
+import json
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..contracts import limits
+from ..contracts.history import (
+    Block,
+    Call,
+    Citation,
+    Image,
+    Message,
+    Phase,
+    ProviderTool,
+    Reasoning,
+)
+from ..contracts.ids import new_id
+from ..contracts.models import Delta, FailureClass, Finish, ModelRequest, ProviderFailure, Reply
+from ..contracts.money import Report, Usage
+from ..contracts.text import byte_size, one_line, well_formed
+from ..rules.schemas import is_json_object
+from . import open_models
+
+Kind = Literal["message", "reasoning", "call", "provider_tool"]
+_MAX_CITATIONS = 100
+
+
+@dataclass(slots=True, eq=False)
+class Draft:
+    kind: Kind
+    id: str
+    pieces: list[str] = field(default_factory=list)
+    name: str = ""
+    provider_id: str = ""
+    phase: Phase = ""
+    citations: list[Citation] = field(default_factory=list)
+    opaque: Any = None
+    # Whether a tool's item has ended. None where the protocol never says: then its JSON tells.
+    is_done: bool | None = None
+    # The end of the text so far, if what it means depends on what follows.
+    held: str = ""
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def is_whole(self) -> bool:
+        return is_json_object(well_formed(self.text)) if self.is_done is None else self.is_done
+
+    def cite(self, source: dict[str, Any]) -> None:
+        if source.get("url") and len(self.citations) < _MAX_CITATIONS:
+            url, title = str(source["url"]), str(source.get("title") or "")
+            self.citations.append(Citation(one_line(url, 800), one_line(title, 200)))
+
+
+class ReplyBuilder:
+    def __init__(self, request: ModelRequest, emit: Callable[[Delta], None]) -> None:
+        self.drafts: dict[Hashable, Draft] = {}
+        # Set by the terminal frame, or by a frame after which only usage can follow.
+        self.finish: Finish | None = None
+        self.is_over = False
+        self.usage: Usage | None = None
+        self.response_id = self.served_model = self.service_tier = ""
+        self.images: list[Image] = []
+        self.output_bytes = 0
+        self._request = request
+        self._emit = emit
+        profile = request.model.profile
+        tools = {} if request.tools_off else {tool.name: tool.parameters for tool in request.tools}
+        self._splitter = profile and open_models.Splitter(profile, tools, request.carry)
+        self._unescapes = bool(profile and profile.escape_control_tokens)
+        self._last_message: Hashable = "message"
+
+    def draft(self, key: Hashable, kind: Kind) -> Draft:
+        if key not in self.drafts:
+            self._count(32)
+            self.drafts[key] = Draft(kind, f"{self._request.call_id}.{len(self.drafts)}")
+        return self.drafts[key]
+
+    def say(self, key: Hashable, text: str) -> None:
+        if not self._splitter:
+            self._stream(self.draft(key, "message"), text)
+            return
+        self._last_message = key
+        for piece in self._splitter.feed(text):
+            self._add_piece(piece)
+
+    def think(self, key: Hashable, text: str) -> None:
+        self._stream(self.draft(key, "reasoning"), text)
+
+    def add_arguments(self, draft: Draft, text: str, *, is_all: bool = False) -> None:
+        if is_all:
+            self.output_bytes -= len(draft.text.encode(errors="replace"))
+            draft.pieces.clear()
+        self._count(len(text.encode(errors="replace")))
+        draft.pieces.append(text)
+
+    def _add_piece(self, piece: open_models.Piece) -> None:
+        if piece.kind == "call":
+            draft = self.draft(("text call", len(self.drafts)), "call")
+            draft.name, draft.is_done = piece.name, True
+            self.add_arguments(draft, piece.text)
+        else:
+            key = self._last_message if piece.kind == "message" else "thinking in text"
+            self._stream(self.draft(key, piece.kind), piece.text)
+
+    def _stream(self, draft: Draft, text: str, *, is_last: bool = False) -> None:
+        if draft.held or not text.isascii():
+            text, draft.held = draft.held + text, ""
+            if not is_last and "\ud800" <= text[-1:] <= "\udbff":
+                text, draft.held = text[:-1], text[-1]
+            elif not is_last and self._unescapes:
+                text, draft.held = open_models.hold_joiners(text)
+            text = well_formed(open_models.unescape(text) if self._unescapes else text)
+        if text:
+            self._count(byte_size(text))
+            draft.pieces.append(text)
+            self._emit(Delta(draft.id, text, draft.kind == "reasoning", draft.phase))
+
+    def _count(self, size: int) -> None:
+        self.output_bytes += size
+        if self.output_bytes > limits.TEXT_BYTES:
+            message = f"the response has more than {limits.TEXT_BYTES} bytes of text"
+            raise ProviderFailure(FailureClass.REJECTED, message)
+
+    def can_settle(self) -> bool:
+        """Whether the step could stand as it is, should nothing more come."""
+        tools = [d for d in self.drafts.values() if d.kind in ("call", "provider_tool")]
+        has_call = any(draft.kind == "call" for draft in tools)
+        return self.finish is not None or (has_call and all(draft.is_whole for draft in tools))
+
+    def report(self) -> Report | None:
+        names = (self.response_id, self.served_model, self.service_tier)
+        response_id, model, tier = (one_line(str(name or ""), 200) for name in names)
+        return Report(self.usage, False, response_id, model, tier) if self.usage else None
+
+    def build(self) -> Reply:
+        pieces, carry = self._splitter.end() if self._splitter else ([], "")
+        for piece in pieces:
+            self._add_piece(piece)
+        finish = self.finish or Finish.STOP
+        blocks: list[Block] = []
+        seen: set[tuple[str, str, str]] = set()
+        for draft in self.drafts.values():
+            self._stream(draft, "", is_last=True)
+            if block := self._block(draft, finish, seen):
+                blocks.append(block)
+        if sum(isinstance(block, Call) for block in blocks) > limits.CALLS_PER_STEP:
+            message = f"the response has more than {limits.CALLS_PER_STEP} tool calls"
+            raise ProviderFailure(FailureClass.REJECTED, message)
+        return Reply(
+            tuple(blocks),
+            finish,
+            self.report(),
+            self.output_bytes,
+            one_line(str(self.response_id or ""), 200),
+            tuple(self.images),
+            well_formed(carry),
+        )
+
+    def _block(self, draft: Draft, finish: Finish, seen: set[tuple[str, str, str]]) -> Block | None:
+        text, name = well_formed(draft.text), one_line(draft.name, 200)
+        opaque = well_formed(json.dumps(draft.opaque, ensure_ascii=False)) if draft.opaque else ""
+        match draft.kind:
+            case "message" if text.strip():
+                return Message(draft.id, text, "", draft.phase, tuple(draft.citations), opaque)
+            case "reasoning" if text or opaque:
+                return Reasoning(text, opaque)
+            case "provider_tool":
+                return ProviderTool(name, text, tuple(draft.citations), opaque)
+            case "call" if draft.is_done is False or (
+                finish is Finish.LENGTH and not is_json_object(text)
+            ):
+                return None
+            case "call" if not draft.provider_id or (draft.provider_id, name, text) not in seen:
+                seen.add((draft.provider_id, name, text))
+                arguments = open_models.unescape_arguments(text) if self._unescapes else text
+                arguments = arguments if arguments.strip() else "{}"
+                call_id = new_id("call")
+                wire_id = one_line(str(draft.provider_id), 200) or call_id
+                malformed = not is_json_object(arguments)
+                return Call(call_id, name, arguments, wire_id, malformed, opaque=opaque)
+        return None

@@ -1,0 +1,62 @@
+"""Noticing a stalled stream with one timer, however many frames come."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from ..contracts.config import ProviderConfig
+
+
+class Stalled(Exception):
+    pass
+
+
+class Watchdog:
+    def __init__(self, config: ProviderConfig, can_settle: Callable[[], bool]) -> None:
+        self._config = config
+        self._can_settle = can_settle
+        self._loop = asyncio.get_running_loop()
+        self._start = self._heard = self._loop.time()
+        self._progressed: float | None = None
+        self._cause = ""
+        self._timer: asyncio.TimerHandle | None = None
+
+    def heard(self, *, is_progress: bool) -> None:
+        self._heard = self._loop.time()
+        if is_progress:
+            self._progressed = self._heard
+
+    @asynccontextmanager
+    async def watching(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(None) as scope:
+                self._check(scope)
+                yield
+        except TimeoutError:
+            if not scope.expired():
+                raise
+            raise Stalled(self._cause) from None
+        finally:
+            if self._timer:
+                self._timer.cancel()
+
+    def _check(self, scope: asyncio.Timeout) -> None:
+        config, now = self._config, self._loop.time()
+        watches = [
+            (self._start, config.total_seconds, "the call did not end within"),
+            (self._heard, config.idle_seconds, "nothing came for"),
+        ]
+        if self._progressed is None:
+            watches.append((self._start, config.first_frame_seconds, "no first frame came within"))
+        else:
+            watches.append((self._progressed, config.progress_seconds, "no progress was made for"))
+            if self._can_settle():
+                watches.append((self._progressed, config.settle_seconds, "nothing more came for"))
+        since, seconds, cause = min(watches, key=lambda watch: watch[0] + watch[1])
+        if since + seconds <= now:
+            self._cause = f"{cause} {seconds:g} s"
+            scope.reschedule(now)
+        else:
+            # A watch that has not begun yet cannot fall due sooner than this.
+            soonest = now + min(config.settle_seconds, config.progress_seconds)
+            self._timer = self._loop.call_at(min(since + seconds, soonest), self._check, scope)

@@ -1,0 +1,1 @@
+"""Pure decisions, without I/O or clocks."""

@@ -1,0 +1,103 @@
+"""Whether a model call may start, and how much it holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from typing import Literal
+
+from ..contracts.config import TurnsConfig
+from ..contracts.errors import FailureCode
+from ..contracts.turns import End, Wait, WaitReason
+from .pricing import WorstCase
+
+LEAST_OUTPUT_TOKENS = 256
+LONGEST_RECHECK = timedelta(minutes=5)
+
+Meter = Literal["cost", "tokens", "turns"]
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """A balance or a limit."""
+
+    name: str
+    meter: Meter
+    # What is left, and the part of that which calls in flight have reserved.
+    room: int
+    held: int
+    limit_id: str = ""
+    resets: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    output_tokens: int
+    hold_micros: int
+    hold_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Shortage:
+    budget: Budget
+    # The budget would do if other calls gave their holds back.
+    only_held: bool
+
+
+def admit(
+    budgets: Sequence[Budget], needs: dict[Meter, WorstCase], most: int, least: int
+) -> Grant | Shortage:
+    """Lower the output cap from `most` to what the budgets cover, but not below `least`."""
+    cap = most
+    for budget in budgets:
+        cap = needs[budget.meter].affordable(budget.room, cap)
+        if cap < min(least, most):
+            return Shortage(budget, only_held=False)
+    for budget in budgets:
+        if needs[budget.meter].at(cap) > max(budget.room - budget.held, 0):
+            return Shortage(budget, only_held=True)
+    return Grant(cap, needs["cost"].at(cap), needs["tokens"].at(cap))
+
+
+def with_spare_room(budget: Budget) -> Budget:
+    """The budget for a call that must never make a turn wait: a tenth of what is free."""
+    return replace(budget, room=(budget.room - budget.held) // 10, held=0)
+
+
+def collectable(budgets: Sequence[Budget], hold_micros: int, charge_micros: int) -> int:
+    """How much of a charge the budgets allow, beyond a hold that they no longer count."""
+    free = min(budget.room - budget.held for budget in budgets if budget.meter == "cost")
+    return min(charge_micros, max(free, hold_micros))
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class Claimant:
+    """An account that wants a provider's slots. The least is next in line."""
+
+    open_calls: int
+    last_admit_time: datetime
+    account_id: str
+
+
+def has_slot(account_id: str, claimants: Sequence[Claimant], free_slots: int) -> bool:
+    """Free slots go to the accounts that use the fewest, so that a flood starves nobody."""
+    return account_id in [next_up.account_id for next_up in sorted(claimants)[: max(free_slots, 0)]]
+
+
+def wait_or_give_up(
+    reason: WaitReason,
+    detail: str,
+    since: datetime,
+    now: datetime,
+    resets: datetime | None,
+    config: TurnsConfig,
+) -> Wait | End:
+    """A refused turn is woken when room is made. This timer stands behind that."""
+    if reason is WaitReason.BUDGET:
+        code, patience = FailureCode.BUDGET_EXHAUSTED, config.budget_wait_seconds
+    else:
+        code, patience = FailureCode.CAPACITY_EXHAUSTED, config.capacity_wait_seconds
+    deadline = since + timedelta(seconds=patience)
+    if now >= deadline:
+        return End.failed(code, f"waited {patience:g} s for {detail}")
+    recheck = now + min(max((now - since) / 2, timedelta(seconds=15)), LONGEST_RECHECK)
+    return Wait(reason, min(recheck, deadline, resets or deadline), detail)

@@ -1,0 +1,176 @@
+"""What compaction keeps, and what the summary is written from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..contracts.history import (
+    Compaction,
+    Entry,
+    Note,
+    Part,
+    Step,
+    Text,
+    ToolOutput,
+    UserMessage,
+)
+from ..contracts.models import Finish, Reply
+from ..contracts.text import byte_size, head_and_tail
+from .pricing import BYTES_PER_TOKEN
+from .sizes import estimate_tokens
+
+# Shares of the room for items. Together they leave about half of it free.
+RECENT_SHARE = 0.2
+USER_SHARE = 0.1
+SUMMARY_SHARE = 0.25
+# A reasoning model needs room to think, however short the summary is to be.
+LEAST_SUMMARY_CAP = 2048
+SHRUNK_OUTPUT_BYTES = 400
+GUIDANCE_PERCENTS = (60, 80)
+ELIDED = "No summary could be made, so older steps are left out."
+
+# An item, or a step with all of its results: these are never separated.
+Unit = list[Entry]
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    dropped: list[Unit]
+    kept: list[Entry]
+    summary_tokens: int
+
+
+def instructions(summary_tokens: int) -> str:
+    return (
+        "Summarise the conversation below for the assistant that will carry it on without seeing "
+        "it. Keep the user's goals and constraints, what was done and found, exact names, ids and "
+        "figures that are still needed, and what remains to be done. Write only the summary, in "
+        f"at most {min(summary_tokens // 2, 3000)} words."
+    )
+
+
+def _units(entries: Sequence[Entry]) -> list[Unit]:
+    units: list[Unit] = []
+    for entry in entries:
+        if isinstance(entry.item, ToolOutput):
+            units[-1].append(entry)
+        else:
+            units.append([entry])
+    return units
+
+
+def unanswered(entries: Sequence[Entry], turn_id: str) -> list[Entry]:
+    """What this turn has said to the model since its last step. No summary stands in for that."""
+    said = []
+    for entry in reversed(entries):
+        if isinstance(entry.item, Step) or entry.turn_id != turn_id:
+            break
+        if isinstance(entry.item, UserMessage | Note):
+            said.append(entry)
+    return said
+
+
+def can_help(entries: Sequence[Entry], turn_id: str, window: int, max_images: int) -> bool:
+    """Not if there is nothing but unanswered input, or if that alone is too large."""
+    required = unanswered(entries, turn_id)
+    return len(required) < len(entries) and estimate_tokens(required, max_images) < window
+
+
+def split(entries: Sequence[Entry], turn_id: str, room: int, max_images: int) -> Split:
+    """Keep unanswered input, then the recent units and newest user messages that fit."""
+    units = _units(entries)
+    required = unanswered(entries, turn_id)
+    kept = {entry.position for entry in required}
+    room = max(room - estimate_tokens(required, max_images), 0)
+    recent, for_users = room * RECENT_SHARE, room * USER_SHARE
+    for unit in reversed(units):
+        first = unit[0]
+        if first.position in kept or isinstance(first.item, Compaction):
+            continue
+        size = estimate_tokens(unit, max_images)
+        # The model has not yet seen the last step's results, so they may take more.
+        fits = size <= recent or (unit is units[-1] and size <= room / 2)
+        recent = recent - size if fits else -1
+        if not fits and isinstance(first.item, UserMessage) and size <= for_users:
+            for_users -= size
+            fits = True
+        if fits:
+            kept.add(first.position)
+    return Split(
+        dropped=[unit for unit in units if unit[0].position not in kept],
+        kept=[entry for unit in units if unit[0].position in kept for entry in unit],
+        summary_tokens=max(int(room * SUMMARY_SHARE), 64),
+    )
+
+
+def _said(parts: Sequence[Part]) -> str:
+    return "\n".join(p.text if isinstance(p, Text) else f"[artifact {p.id}]" for p in parts)
+
+
+def _lines(unit: Unit, output_bytes: int) -> str:
+    lines = []
+    for entry in unit:
+        match entry.item:
+            case Compaction(summary):
+                lines.append(f"Earlier summary: {summary}")
+            case UserMessage(parts):
+                lines.append(f"User: {_said(parts)}")
+            case Note(text):
+                lines.append(f"System: {text}")
+            case ToolOutput(_, parts, is_error):
+                label = "Tool error" if is_error else "Tool result"
+                lines.append(f"{label}: {head_and_tail(_said(parts), output_bytes)}")
+            case Step() as step:
+                lines += [f"Assistant: {message.text}" for message in step.messages]
+                lines += [f"Tool call: {call.name} {call.arguments}" for call in step.calls]
+    return "\n".join(lines)
+
+
+def transcript(entries: Sequence[Entry], plan: Split, room_tokens: int, shrinks: int) -> str:
+    """The conversation as one text, which any model takes without tools or pairing rules.
+
+    If it is too long, tool output is shrunk, then the oldest steps go. Each time that the
+    provider has still found it too long, it loses more.
+    """
+    dropped = {unit[0].position for unit in plan.dropped}
+    # Kept user messages say what the dropped steps were for.
+    units = [
+        unit
+        for unit in _units(entries)
+        if unit[0].position <= max(dropped)
+        and (unit[0].position in dropped or isinstance(unit[0].item, UserMessage))
+    ]
+    size = room_tokens * BYTES_PER_TOKEN
+    texts = [_lines(unit, size) for unit in units]
+    if shrinks or sum(map(byte_size, texts)) > size:
+        texts = [_lines(unit, SHRUNK_OUTPUT_BYTES) for unit in units]
+    if shrinks > 1:
+        size = min(size, sum(map(byte_size, texts))) >> (shrinks - 1)
+    excess = sum(map(byte_size, texts)) - size
+    for index, unit in enumerate(units[:-1]):
+        if excess > 0 and isinstance(unit[0].item, Step):
+            excess -= byte_size(texts[index])
+            texts[index] = ""
+    return head_and_tail("\n".join(filter(None, texts)), size)
+
+
+def usable_summary(reply: Reply) -> str | None:
+    step = Step("", "", reply.blocks)
+    if reply.finish is not Finish.STOP or step.calls or reply.carry:
+        return None
+    return step.text.strip() or None
+
+
+def elision(entries: Sequence[Entry], plan: Split) -> str:
+    """What stands in for a summary that could not be had: the last one, if there was one."""
+    if not isinstance(last := entries[0].item, Compaction):
+        return ELIDED
+    earlier = last.summary.removesuffix(ELIDED).strip()
+    return f"{head_and_tail(earlier, plan.summary_tokens * BYTES_PER_TOKEN)}\n{ELIDED}".strip()
+
+
+def guidance(used_tokens: int, window: int, guided_percent: int) -> tuple[int, str] | None:
+    """One line for the model, when the context has passed a mark for the first time."""
+    passed = [p for p in GUIDANCE_PERCENTS if guided_percent < p <= 100 * used_tokens / window]
+    if not passed:
+        return None
+    return passed[-1], f"Your context is over {passed[-1]}% full. Older steps will be summarised."

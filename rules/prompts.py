@@ -1,0 +1,170 @@
+"""From a session's context to the items that one model is shown."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from ..contracts.history import (
+    Artifact,
+    Block,
+    Call,
+    Compaction,
+    Entry,
+    Message,
+    Note,
+    Part,
+    Step,
+    Text,
+    ToolOutput,
+    UserMessage,
+)
+from ..contracts.models import PromptItem
+from ..contracts.turns import ContextState
+from .sizes import images_in
+
+SUMMARY_HEADING = "[Earlier parts of this conversation were compacted. A summary follows.]"
+REJECTED = "[Content left out: the model's provider rejected it.]"
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """How the context is shown in one call. It is stored with the call, for `inspect`."""
+
+    origin: str
+    # A checksum of the instructions, tools, model and compaction.
+    base: int = 0
+    # The model refuses its own reasoning if anything before that has changed.
+    binds_reasoning: bool = False
+    # The protocol has no images in tool results, so they follow in a user message.
+    moves_tool_images: bool = False
+    plain_before: int = 0
+    withheld: tuple[int, ...] = ()
+    # Why each image that is not sent is withheld; "" if it is sent. Others have been evicted.
+    images: Mapping[str, str] = field(default_factory=dict)
+
+
+def instructions(agents_own: str, output_schema_json: str) -> str:
+    if not output_schema_json:
+        return agents_own
+    demand = f"Your final answer must be only JSON that fits this schema:\n{output_schema_json}"
+    return f"{agents_own}\n\n{demand}".lstrip()
+
+
+def checksum(text: str, start: int = 0) -> int:
+    return zlib.crc32(text.encode(), start)
+
+
+def build(entries: Sequence[Entry], view: View) -> tuple[list[PromptItem], int]:
+    """The prompt's items, and a checksum of the prompt."""
+    items: list[PromptItem] = []
+    moved: list[Part] = []
+    wire_ids: dict[str, str] = {}
+    prefix = view.base
+
+    def shown(part: Part, move: bool) -> Part:
+        if isinstance(part, Text):
+            return part
+        if not part.is_image:
+            return Text(f"[Artifact {part.id}]")
+        if reason := view.images.get(part.id, "evicted"):
+            return Text(f"[Image {part.id} is not shown: {part.unavailable_reason or reason}]")
+        if not move:
+            return part
+        moved.extend((Text(f"[Image {part.id}]"), part))
+        return Text(f"[Image {part.id} follows]")
+
+    def flush_moved() -> None:
+        if moved:
+            items.append(UserMessage(tuple(moved)))
+            moved.clear()
+
+    for entry in entries:
+        item, is_withheld = entry.item, entry.position in view.withheld
+        if not isinstance(item, ToolOutput):
+            flush_moved()
+        match item:
+            case Step():
+                is_own = item.origin == view.origin and entry.position >= view.plain_before
+                replays = is_own and (item.prefix == prefix or not view.binds_reasoning)
+                blocks = item.blocks if replays else _neutral(item.blocks)
+                if any(isinstance(block, Artifact) for block in blocks):
+                    blocks = tuple(
+                        Message(b.id, _text(shown(b, True))) if isinstance(b, Artifact) else b
+                        for b in blocks
+                    )
+                wire_ids = {b.id: b.wire_id for b in blocks if isinstance(b, Call)}
+                items.append(item if blocks is item.blocks else replace(item, blocks=blocks))
+                prefix = checksum(str(replays), prefix)
+            case ToolOutput() | UserMessage():
+                move = isinstance(item, ToolOutput) and view.moves_tool_images
+                content = (Text(REJECTED),) if is_withheld else item.parts
+                parts = tuple(shown(part, move) for part in content)
+                if isinstance(item, ToolOutput):
+                    items.append(ToolOutput(wire_ids[item.call_id], parts, item.is_error))
+                else:
+                    items.append(UserMessage(parts))
+            case Note(text):
+                items.append(UserMessage((Text(f"[Note from the system] {text}"),)))
+            case Compaction(summary):
+                items.append(UserMessage((Text(f"{SUMMARY_HEADING}\n{summary}"),)))
+        routes = [view.images.get(image.id) for image in images_in(item)]
+        prefix = checksum(f"{entry.position}{is_withheld}{routes}", prefix)
+    flush_moved()
+    return items, prefix
+
+
+def _text(part: Part) -> str:
+    return part.text if isinstance(part, Text) else ""
+
+
+def _neutral(blocks: tuple[Block, ...]) -> tuple[Block, ...]:
+    """What any model can be shown of a step."""
+    neutral: list[Block] = []
+    for block in blocks:
+        if isinstance(block, Call):
+            neutral.append(replace(block, wire_id=block.id, opaque=""))
+        elif isinstance(block, Message):
+            neutral.append(replace(block, opaque=""))
+        elif isinstance(block, Artifact):
+            neutral.append(block)
+    return tuple(neutral)
+
+
+# A stored item that the provider keeps rejecting would end every later turn. So a rejected
+# request is sent again with caution 1, without opaque reasoning and images, then with caution 2,
+# without what earlier turns left unanswered. The session keeps whichever works.
+
+
+def _unanswered_leftovers(entries: Sequence[Entry], turn_id: str) -> list[int]:
+    positions = []
+    for entry in reversed(entries):
+        if isinstance(entry.item, Step):
+            break
+        if entry.turn_id != turn_id and isinstance(entry.item, UserMessage | ToolOutput):
+            positions.append(entry.position)
+    return positions
+
+
+def with_caution(
+    state: ContextState, caution: int, entries: Sequence[Entry], turn_id: str
+) -> ContextState:
+    if caution >= 1:
+        state = replace(state, plain_before=max(entry.position for entry in entries) + 1)
+    if caution >= 2:
+        withheld = {*state.withheld, *_unanswered_leftovers(entries, turn_id)}
+        state = replace(state, withheld=sorted(withheld))
+    return state
+
+
+def more_caution(
+    state: ContextState, caution: int, entries: Sequence[Entry], turn_id: str
+) -> int | None:
+    """The next level that would change the prompt, if any would."""
+    items = [entry.item for entry in entries if entry.position >= state.plain_before]
+    blocks = [block for item in items if isinstance(item, Step) for block in item.blocks]
+    has_opaque = any(not isinstance(block, Artifact) and block.opaque for block in blocks)
+    if caution < 1 and (has_opaque or any(map(images_in, items))):
+        return 1
+    if caution < 2 and set(_unanswered_leftovers(entries, turn_id)) - set(state.withheld):
+        return 2
+    return None

@@ -1,0 +1,123 @@
+"""What follows a failure."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from ..contracts.errors import FailureCode
+from ..contracts.models import FailureClass, ProviderFailure
+from ..contracts.turns import End, Progress, Retries, Wait, WaitReason
+
+MAX_LOST_ATTEMPTS = 5
+MAX_RESENDS = 8
+MAX_OVERFLOWS = 4
+MAX_SUMMARY_SHRINKS = 4
+MAX_SUMMARY_RETRIES = 3
+LONGEST_RETRY_AFTER = 900.0
+# With another model to turn to, a failing one gets no more retries than this.
+RETRIES_BEFORE_FALLBACK = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    retries: int
+    # In units of `retry_base_seconds`.
+    first_delay: float
+    code: FailureCode
+
+
+POLICIES = {
+    FailureClass.TRANSIENT: Policy(8, 1, FailureCode.PROVIDER_UNAVAILABLE),
+    FailureClass.OVERLOADED: Policy(8, 2, FailureCode.PROVIDER_OVERLOADED),
+    FailureClass.RATE_LIMITED: Policy(10, 2, FailureCode.PROVIDER_RATE_LIMITED),
+    FailureClass.CREDENTIALS: Policy(1, 5, FailureCode.PROVIDER_CREDENTIALS),
+    FailureClass.REJECTED: Policy(0, 0, FailureCode.PROVIDER_REJECTED),
+    FailureClass.OVERFLOW: Policy(0, 0, FailureCode.CONTEXT_COMPACTION_FAILED),
+}
+
+
+def backoff(first_delay: float, failures: int, jitter: float, longest: float = 60) -> float:
+    """Doubles with each failure. `jitter`, from 0 to 1, picks a point in the upper half."""
+    return min(first_delay * 2.0 ** min(failures, 20), longest) * (1 + jitter) / 2
+
+
+@dataclass(frozen=True, slots=True)
+class Clock:
+    now: datetime
+    unit_seconds: float
+    jitter: float
+
+
+def retry_wait(failure: ProviderFailure, failures: int, clock: Clock) -> Wait:
+    first_delay = POLICIES[failure.kind].first_delay
+    delay = backoff(first_delay, failures, clock.jitter) * clock.unit_seconds
+    if failure.retry_after is not None:
+        delay = min(failure.retry_after, LONGEST_RETRY_AFTER) + clock.jitter * clock.unit_seconds
+    detail = f"retry {failures + 1} after a provider failure ({failure.kind})"
+    return Wait(WaitReason.RETRY, clock.now + timedelta(seconds=delay), detail)
+
+
+def after_step_failure(
+    progress: Progress,
+    failure: ProviderFailure,
+    clock: Clock,
+    *,
+    models: int,
+    more_caution: int | None,
+) -> None:
+    """Send again, compact, withhold more, back off, fall back or fail: the first that can help."""
+    retries, policy = progress.retries, POLICIES[failure.kind]
+    has_fallback = progress.model_index + 1 < models
+    allowed = min(policy.retries, RETRIES_BEFORE_FALLBACK) if has_fallback else policy.retries
+    if failure.resend and retries.resends < MAX_RESENDS:
+        retries.resends += 1
+    elif failure.kind is FailureClass.OVERFLOW and retries.overflows < MAX_OVERFLOWS:
+        retries.overflows += 1
+        progress.compaction = "overflow"
+    elif failure.kind is FailureClass.REJECTED and more_caution is not None:
+        retries.caution = more_caution
+    elif retries.failures < allowed:
+        progress.backoff = retry_wait(failure, retries.failures, clock)
+        retries.failures += 1
+    else:
+        _fall_back_or_fail(progress, models, End.failed(policy.code, failure.message))
+
+
+def _fall_back_or_fail(progress: Progress, models: int, ending: End) -> None:
+    if progress.model_index + 1 < models:
+        progress.model_index += 1
+        progress.retries = Retries()
+    else:
+        progress.ending = ending
+
+
+def after_hopeless_overflow(progress: Progress, models: int, *, can_shrink: bool) -> None:
+    """The provider found the prompt too long, and compaction took nothing out of it."""
+    if can_shrink and progress.retries.overflows < MAX_OVERFLOWS:
+        progress.retries.overflows += 1
+        progress.compaction = "overflow"
+    else:
+        message = "the input does not fit the model's context window"
+        _fall_back_or_fail(
+            progress, models, End.failed(FailureCode.CONTEXT_COMPACTION_FAILED, message)
+        )
+
+
+def after_summary_failure(progress: Progress, failure: ProviderFailure, clock: Clock) -> bool:
+    """Returns whether a summary is worth asking for again."""
+    retries = progress.retries
+    if failure.resend and retries.resends < MAX_RESENDS:
+        retries.resends += 1
+    elif failure.kind is FailureClass.OVERFLOW and retries.summary_shrinks < MAX_SUMMARY_SHRINKS:
+        retries.summary_shrinks += 1
+    elif retries.summary_failures < min(POLICIES[failure.kind].retries, MAX_SUMMARY_RETRIES):
+        progress.backoff = retry_wait(failure, retries.summary_failures, clock)
+        retries.summary_failures += 1
+    else:
+        return False
+    return True
+
+
+def ask_for_summary_again(progress: Progress) -> bool:
+    """An unusable summary was paid for, so it earns only one more try."""
+    progress.retries.summary_failures += 1
+    return progress.retries.summary_failures == 1

@@ -1,0 +1,99 @@
+"""How large a prompt is: an estimate for compaction, and an upper bound for holds."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ..contracts.history import (
+    Artifact,
+    Block,
+    Call,
+    Compaction,
+    Entry,
+    Item,
+    Note,
+    Part,
+    ProviderTool,
+    Step,
+)
+from ..contracts.money import Usage
+from ..contracts.text import byte_size
+from .pricing import BYTES_PER_TOKEN
+
+IMAGE_TOKENS = 1_200
+IMAGE_TOKEN_ALLOWANCE = 6_000
+# Roles, ids and delimiters around an item or a block.
+FRAMING_BYTES = 32
+# What chat templates add to any request, and providers to one with tools.
+TEMPLATE_TOKENS = 64
+TOOL_PREAMBLE_TOKENS = 600
+
+
+def _pieces(item: Item) -> Sequence[Part | Block]:
+    if isinstance(item, Note | Compaction):
+        return ()
+    return item.blocks if isinstance(item, Step) else item.parts
+
+
+def images_in(item: Item) -> list[Artifact]:
+    return [p for p in _pieces(item) if isinstance(p, Artifact) and p.is_image]
+
+
+def text_bytes(item: Item) -> int:
+    if isinstance(item, Note | Compaction):
+        return FRAMING_BYTES + byte_size(item.text if isinstance(item, Note) else item.summary)
+    size = 0
+    for piece in _pieces(item):
+        size += FRAMING_BYTES
+        if isinstance(piece, Call):
+            size += byte_size(piece.name) + byte_size(piece.arguments)
+        elif isinstance(piece, ProviderTool):
+            size += len(piece.opaque)
+        elif isinstance(piece, Artifact):
+            size += 2 * FRAMING_BYTES
+        else:
+            size += byte_size(piece.text)
+    return size
+
+
+def tokens(size_bytes: int) -> int:
+    return math.ceil(size_bytes / BYTES_PER_TOKEN)
+
+
+def estimate_tokens(entries: Iterable[Entry], max_images: int) -> int:
+    items = [entry.item for entry in entries]
+    images = min(sum(len(images_in(item)) for item in items), max_images)
+    return tokens(sum(map(text_bytes, items))) + images * IMAGE_TOKENS
+
+
+@dataclass(frozen=True, slots=True)
+class Size:
+    # What the prompt is expected to be billed as.
+    expected: Usage
+    bound_tokens: int
+
+    @property
+    def tokens(self) -> int:
+        return self.expected.prompt_tokens
+
+
+def measure(
+    entries: Sequence[Entry], base: int, fixed_bytes: int, has_tools: bool, max_images: int
+) -> Size:
+    """The last count reported for a prompt with this `base`, plus what has come since."""
+    new_bytes = images = 0
+    for entry in reversed(entries):
+        item = entry.item
+        images += len(images_in(item))
+        if isinstance(item, Step) and item.tokens and item.base == base:
+            reported, cached, overhead = item.tokens, item.cached, TEMPLATE_TOKENS
+            break
+        new_bytes += text_bytes(item)
+    else:
+        new_bytes += fixed_bytes
+        reported, cached = 0, False
+        overhead = TEMPLATE_TOKENS + TOOL_PREAMBLE_TOKENS * has_tools
+    images = min(images, max_images)
+    new = tokens(new_bytes) + images * IMAGE_TOKENS
+    expected = Usage(new, cache_read_tokens=reported) if cached else Usage(new + reported)
+    return Size(expected, reported + overhead + new_bytes + images * IMAGE_TOKEN_ALLOWANCE)

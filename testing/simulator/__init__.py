@@ -1,0 +1,1 @@
+"""A model provider that follows a script."""

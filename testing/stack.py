@@ -1,0 +1,251 @@
+"""The embedded stack: real Postgres, Temporal and S3, on loopback."""
+
+import fcntl
+import os
+import random
+import secrets
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import Self
+
+from ..contracts.errors import SetupError
+from ..contracts.text import one_line
+from .install import programs
+from .processes import Process, as_nobody
+
+HOST = "127.0.0.1"
+_handed_out: set[int] = set()
+_chance = random.SystemRandom()
+
+
+def free_port(usual: int | None = None) -> int:
+    """Others are drawn from below the range that the kernel gives to outgoing connections."""
+    while True:
+        port, usual = usual or _chance.randrange(10_000, 32_000), None
+        with suppress(OSError), socket.create_server((HOST, port)):
+            if port not in _handed_out:
+                _handed_out.add(port)
+                return port
+
+
+def read_env(path: Path) -> dict[str, str]:
+    lines = shlex.split(path.read_text()) if path.exists() else []
+    return {name: value for name, _, value in (line.partition("=") for line in lines)}
+
+
+def write_env(path: Path, variables: Mapping[str, str]) -> None:
+    """Whole or not at all, and for its owner's eyes only."""
+    draft = path.with_suffix(".new")
+    draft.touch(mode=0o600)
+    draft.write_text("".join(f"{name}={shlex.quote(value)}\n" for name, value in variables.items()))
+    draft.rename(path)
+
+
+def answers(port: int, path: str, statuses: tuple[int, ...] = (200,)) -> bool:
+    with suppress(OSError, HTTPException), closing(HTTPConnection(HOST, port, timeout=2)) as http:
+        http.request("GET", path)
+        return http.getresponse().status in statuses
+    return False
+
+
+class Stack:
+    """A service whose `TURNGATE_*` address is in `environ` is used instead of started."""
+
+    def __init__(self, folder: Path, environ: Mapping[str, str] = os.environ) -> None:
+        self.folder = folder.resolve()
+        self.postgres: Process | None = None
+        self.temporal: Process | None = None
+        self.s3: Process | None = None
+        self.env: dict[str, str] = {}
+        self._given = {k: v for k, v in environ.items() if k.startswith("TURNGATE_") and v}
+        self._cleanup = ExitStack()
+        self._usual_ports = False
+
+    def __enter__(self) -> Self:
+        try:
+            (self.folder / "logs").mkdir(parents=True, exist_ok=True)
+            lock = self._cleanup.enter_context((self.folder / "lock").open("w"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(f"{self.folder} is in use by another `turngate dev`") from None
+        except OSError as error:
+            raise SetupError(f"cannot use {self.folder}: {error.strerror}") from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._cleanup, ThreadPoolExecutor() as threads:
+            list(threads.map(lambda process: process.stop(seconds=10), self.processes))
+
+    @property
+    def processes(self) -> list[Process]:
+        return [process for process in (self.postgres, self.temporal, self.s3) if process]
+
+    def start(self, *, usual_ports: bool = False) -> dict[str, str]:
+        """Returns the variables that reach the services."""
+        self._usual_ports = usual_ports
+        kept = read_env(self.folder / "secret") or {"SECRET": secrets.token_hex(16)}
+        write_env(self.folder / "secret", kept)
+        if "TURNGATE_S3_ENDPOINT" not in self._given:
+            self.s3 = self._s3(kept["SECRET"])
+            self.s3.launch()
+        if "TURNGATE_TEMPORAL_ADDRESS" not in self._given:
+            self.temporal = self._temporal()
+            self.temporal.launch()
+        if "TURNGATE_DATABASE_URL" not in self._given:
+            self.postgres = self._postgres(kept["SECRET"])
+            self.postgres.launch()
+        for process in self.processes:
+            process.wait_until_ready()
+        services = ("TURNGATE_DATABASE_", "TURNGATE_TEMPORAL_", "TURNGATE_S3_")
+        self.env = {k: v for k, v in self._given.items() if k.startswith(services)} | self.env
+        return dict(self.env)
+
+    def _port(self, usual: int | None = None) -> int:
+        return free_port(usual if self._usual_ports else None)
+
+    def _postgres(self, password: str) -> Process:
+        tools, port, options = programs(), self._port(5432), as_nobody()
+        home = self.folder / "postgres"
+        home.mkdir(exist_ok=True)
+        reachable = home
+        if options:
+            # `nobody` reaches the folder through a descriptor, so it may lie under root's home.
+            os.chown(home, options["user"], options["group"])
+            descriptor = fcntl.fcntl(
+                opened := os.open(home, os.O_RDONLY), fcntl.F_DUPFD_CLOEXEC, 20
+            )
+            os.close(opened)
+            self._cleanup.callback(os.close, descriptor)
+            options["pass_fds"], reachable = [descriptor], Path(f"/proc/self/fd/{descriptor}")
+        if not (home / "data").exists():
+            shutil.rmtree(home / "new", ignore_errors=True)
+            flags = [
+                "-U",
+                "postgres",
+                "-A",
+                "scram-sha-256",
+                "-E",
+                "UTF8",
+                "--no-locale",
+                "--no-sync",
+            ]
+            (home / "password").write_text(password)
+            os.chmod(home / "password", 0o644)
+            command: list[str | Path] = [
+                tools / "initdb",
+                "-D",
+                reachable / "new",
+                f"--pwfile={reachable}/password",
+                *flags,
+            ]
+            made = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+            (home / "password").unlink()
+            if made.returncode:
+                raise SetupError(f"initdb failed: {one_line(made.stderr)}")
+            (home / "new").rename(home / "data")
+        settings = {
+            "listen_addresses": HOST,
+            "port": port,
+            "unix_socket_directories": "",
+            "max_connections": 300,
+            "shared_buffers": "256MB",
+        }
+        probe: list[str | Path] = [
+            tools / "pg_isready",
+            "-q",
+            "-h",
+            HOST,
+            "-p",
+            str(port),
+            "-U",
+            "postgres",
+        ]
+        self.env["TURNGATE_DATABASE_URL"] = (
+            f"postgresql://postgres:{password}@{HOST}:{port}/postgres"
+        )
+        return Process(
+            "Postgres",
+            [
+                tools / "postgres",
+                "-D",
+                reachable / "data",
+                *(f"--{k}={v}" for k, v in settings.items()),
+            ],
+            self.folder / "logs" / "postgres.log",
+            lambda: subprocess.run(probe, check=False).returncode == 0,
+            stop_signal=signal.SIGINT,
+            options=options,
+        )
+
+    def _temporal(self) -> Process:
+        port, ui_port, http_port = self._port(7233), self._port(8233), self._port()
+        flags = [
+            f"--ip={HOST}",
+            f"--port={port}",
+            f"--ui-port={ui_port}",
+            f"--http-port={http_port}",
+            f"--db-filename={self.folder / 'temporal.db'}",
+            "--sqlite-pragma=journal_mode=WAL",
+            "--sqlite-pragma=synchronous=FULL",
+            "--dynamic-config-value=matching.numTaskqueueReadPartitions=1",
+            "--dynamic-config-value=matching.numTaskqueueWritePartitions=1",
+            "--dynamic-config-value=matching.enableFairness=true",
+            "--dynamic-config-value=system.enableActivityEagerExecution=true",
+            "--log-level=error",
+        ]
+        namespace = self._given.get("TURNGATE_TEMPORAL_NAMESPACE", "default")
+        self.env["TURNGATE_TEMPORAL_ADDRESS"] = f"{HOST}:{port}"
+        self.env["TURNGATE_TEMPORAL_UI"] = f"http://{HOST}:{ui_port}"
+        return Process(
+            "Temporal",
+            [programs() / "temporal", "server", "start-dev", f"--namespace={namespace}", *flags],
+            self.folder / "logs" / "temporal.log",
+            lambda: answers(http_port, f"/api/v1/namespaces/{namespace}/workflow-count"),
+            env={"GOGC": "400", "HOME": str(self.folder)},
+        )
+
+    def _s3(self, secret: str) -> Process:
+        (data := self.folder / "s3").mkdir(exist_ok=True)
+        port = self._port(8333)
+        ports = {"s3.port": port, "s3.port.grpc": self._port()}
+        for part in ("master", "volume", "filer"):
+            ports |= {f"{part}.port": self._port(), f"{part}.port.grpc": self._port()}
+        flags = [
+            f"-dir={data}",
+            f"-ip={HOST}",
+            f"-ip.bind={HOST}",
+            *(f"-{name}={number}" for name, number in ports.items()),
+            "-s3",
+            "-s3.port.iceberg=0",
+            "-master.peers=none",
+            "-master.telemetry=false",
+            "-master.volumeSizeLimitMB=1024",
+            "-volume.max=0",
+            "-volume.preStopSeconds=0",
+        ]
+        self.env |= {
+            "TURNGATE_S3_ENDPOINT": f"http://{HOST}:{port}",
+            "TURNGATE_S3_REGION": "us-east-1",
+            "TURNGATE_S3_ACCESS_KEY": "turngate",
+            "TURNGATE_S3_SECRET_KEY": secret,
+        }
+        return Process(
+            "SeaweedFS",
+            [programs() / "weed", "-logtostderr", "server", *flags],
+            self.folder / "logs" / "s3.log",
+            lambda: answers(port, "/", (200, 403)),
+            env={
+                "AWS_ACCESS_KEY_ID": "turngate",
+                "AWS_SECRET_ACCESS_KEY": secret,
+                "HOME": str(data),
+            },
+            options={"cwd": data},
+        )

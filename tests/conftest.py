@@ -1,0 +1,94 @@
+import asyncio
+import functools
+import inspect
+import os
+import re
+import secrets
+
+import pytest
+import structlog
+from hypothesis import HealthCheck, settings
+
+from support.deployment import CRASH, Deployment, clean_environ, execute
+from turngate.artifacts.bucket import Bucket
+from turngate.cli.serving import prepare
+from turngate.contracts.settings import Settings
+from turngate.testing.stack import Stack
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--patience", type=float, default=180, help="Seconds for one async test.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that hangs fails where it is waiting."""
+
+    def bounded(test):
+        @functools.wraps(test)
+        async def run(*arguments, **fixtures):
+            async with asyncio.timeout(config.getoption("patience")):
+                await test(*arguments, **fixtures)
+
+        return run
+
+    for item in items:
+        if inspect.iscoroutinefunction(item.obj):
+            item.obj = bounded(item.obj)
+
+
+@pytest.fixture(scope="session")
+async def stack(tmp_path_factory):
+    """Real Postgres, Temporal and S3, with a migrated database for each test to copy."""
+    with Stack(tmp_path_factory.mktemp("stack")) as stack, pytest.MonkeyPatch.context() as patch:
+        env = stack.start()
+        for name in set(os.environ) - set(clean_environ()):
+            patch.delenv(name)
+        stack.template = f"template_{secrets.token_hex(6)}"
+        server_url = env["TURNGATE_DATABASE_URL"]
+        await execute(server_url, f"CREATE DATABASE {stack.template}")
+        template_url = f"{server_url.rpartition('/')[0]}/{stack.template}"
+        await prepare(
+            Settings.from_env(env, database_url=template_url, temporal_task_queue="tests")
+        )
+        await Bucket(Settings.from_env(env)).create_if_missing()
+        yield stack
+        await execute(server_url, f"DROP DATABASE {stack.template}")
+
+
+@pytest.fixture
+def logs():
+    """What this process logs. A test that expects a crash clears it."""
+    records = []
+
+    def keep(_logger, _method, record):
+        records.append(dict(record))
+        return record
+
+    renderer = structlog.dev.ConsoleRenderer(
+        colors=False, exception_formatter=structlog.dev.plain_traceback
+    )
+    structlog.configure(processors=[structlog.contextvars.merge_contextvars, keep, renderer])
+    yield records
+    assert [record for record in records if re.match(CRASH, record["event"])] == []
+
+
+@pytest.fixture
+async def deploy(stack, tmp_path, logs):
+    deployment = Deployment(stack, tmp_path)
+    yield deployment.start
+    await deployment.close()
+
+
+@pytest.fixture
+async def app(deploy):
+    """A deployment with the usual configuration."""
+    return await deploy()

@@ -1,0 +1,62 @@
+"""Python tools and pictures for the tests."""
+
+import asyncio
+import io
+import random
+from dataclasses import asdict
+from pathlib import Path
+
+from PIL import Image as Picture
+
+from turngate.tools import Image, ToolContext, ToolError
+
+
+async def lookup(key: str) -> str:
+    """Look a key up."""
+    return f"value of {key}"
+
+
+def echo(text: str) -> str:
+    return text.encode().decode("unicode_escape")
+
+
+async def effect(log: str, context: ToolContext, wait_for: str = "", label: str = "") -> str:
+    """Add a line to a file, and then perhaps wait until another file exists."""
+    with Path(log).open("a") as file:
+        file.write(f"{context.idempotency_key}\n")
+    while wait_for and not Path(wait_for).exists():
+        await asyncio.sleep(0.01)
+    return f"done {label}".strip()
+
+
+def effects(log):
+    return log.read_text().split() if log.exists() else []
+
+
+def explode(politely: bool = False) -> str:
+    raise ToolError("No such order.") if politely else RuntimeError("the fuse was lit")
+
+
+def whoami(context: ToolContext) -> dict:
+    return asdict(context)
+
+
+def picture(width=64, height=48, format="PNG", seed=0, noise=False):
+    chance = random.Random(seed)
+    if noise:
+        image = Picture.frombytes("RGB", (width, height), chance.randbytes(3 * width * height))
+    else:
+        image = Picture.new("RGB", (width, height), tuple(chance.randbytes(3)))
+    image.save(data := io.BytesIO(), format)
+    return data.getvalue()
+
+
+def screenshot(seed: int = 0, width: int = 64, format: str = "PNG", noise: bool = False) -> list:
+    data = (
+        b"no picture" if format == "BROKEN" else picture(width, width * 3 // 4, format, seed, noise)
+    )
+    return [f"page {seed}", Image(data)]
+
+
+def long_output(lines: int) -> str:
+    return "".join(f"line {number} é\n" for number in range(lines))

@@ -1,0 +1,200 @@
+"""The tools that Turngate itself provides."""
+
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from ..artifacts.store import Store, Unreadable
+from ..contracts import limits, pb
+from ..contracts.config import DAY, ToolRules, TurnsConfig
+from ..contracts.history import Call, Text
+from ..contracts.models import Model, ToolSpec
+from ..contracts.text import byte_size
+from ..contracts.turns import End, StopReason
+from ..db import artifacts, notes
+from ..db.delegation import delegate
+from ..db.queue import Frozen
+from ..db.receipts import finish_call, open_action, receipt_of
+from ..db.rows import TurnRow
+from ..db.transaction import Transaction
+from ..rules.plans import freeze
+from ..rules.pricing import BYTES_PER_TOKEN
+from .context import ToolContext, ToolError
+from .tool import ExternalTool, InternalTool, Result
+
+Arguments = dict[str, Any]
+_TEXT = {"type": "string", "minLength": 1}
+_NAME = {"type": "string", "pattern": r"^[^\x00-\x1f]{1,100}$"}
+
+
+def _spec(name: str, description: str, required: Arguments, /, **optional: Arguments) -> ToolSpec:
+    schema = {"properties": required | optional, "required": list(required)}
+    return ToolSpec(name, description, {"type": "object", **schema, "additionalProperties": False})
+
+
+_SPECS = [
+    _spec(
+        "ask_user",
+        "Ask the user a question and wait for the answer. With choices, it is one of them.",
+        {"question": _TEXT},
+        choices={"type": "array", "items": _TEXT, "maxItems": 50},
+    ),
+    _spec(
+        "sleep",
+        "Wait for some time. New input ends the wait early.",
+        {"seconds": {"type": "number", "minimum": 0, "maximum": 30 * DAY}},
+    ),
+    _spec(
+        "wait_for_input", "End your turn and wait for input. Your last message is your reply.", {}
+    ),
+    _spec(
+        "memory_read",
+        "Read notes that were kept from earlier sessions. Without names, list the notes.",
+        {},
+        names={"type": "array", "items": _NAME, "maxItems": 20},
+    ),
+    _spec(
+        "memory_write",
+        "Keep a note for later sessions, replacing any of that name. Empty text deletes it.",
+        {"name": _NAME, "text": {"type": "string"}},
+    ),
+    _spec(
+        "ask_parent",
+        "End your turn with a question for the agent that gave you this task.",
+        {"question": _TEXT},
+    ),
+    _spec(
+        "read_artifact",
+        "Read a page of a long tool output that was stored as an artifact.",
+        {"artifact_id": _NAME},
+        offset={"type": "integer", "minimum": 0, "description": "In bytes."},
+    ),
+]
+SPECS = {spec.name: spec for spec in _SPECS}
+# These come with sub-agents, with being a named delegate, and with the first stored output.
+IMPLIED = ("delegate", "ask_parent", "read_artifact")
+NAMES = {*SPECS, "delegate"}
+
+
+@dataclass(frozen=True, slots=True)
+class Builtins:
+    config: TurnsConfig
+    frozen: Frozen
+    store: Store
+    find_model: Callable[[str], Model]
+
+    def tool(self, name: str) -> InternalTool | ExternalTool:
+        if name == "read_artifact":
+            return ExternalTool(SPECS[name], ToolRules(idempotent=True), self.read_artifact)
+        spec = self._delegate_spec() if name == "delegate" else SPECS[name]
+        apply: Callable[..., Awaitable[None]] = getattr(self, name)
+        return InternalTool(spec, ToolRules(), apply)
+
+    def caller_tool(self, tool: pb.CallerTool) -> InternalTool:
+        async def apply(tx: Transaction, turn: TurnRow, call: Call, _: Arguments) -> None:
+            action = pb.Action(kind=pb.ACTION_KIND_CALLER_TOOL)
+            await open_action(tx, turn, call, action, self.config.action_seconds)
+
+        schema = {"type": "object", **json.loads(tool.parameters_json or '{"properties": {}}')}
+        return InternalTool(ToolSpec(tool.name, tool.description, schema), ToolRules(), apply)
+
+    async def ask_user(self, tx: Transaction, turn: TurnRow, call: Call, given: Arguments) -> None:
+        action = pb.Action(
+            kind=pb.ACTION_KIND_QUESTION, prompt=given["question"], choices=given.get("choices")
+        )
+        await open_action(tx, turn, call, action, self.config.action_seconds)
+
+    async def sleep(self, tx: Transaction, turn: TurnRow, call: Call, given: Arguments) -> None:
+        receipt = receipt_of(turn, call.id)
+        receipt.state, receipt.deadline = "sleep", tx.now + timedelta(seconds=given["seconds"])
+
+    async def wait_for_input(
+        self, tx: Transaction, turn: TurnRow, call: Call, given: Arguments
+    ) -> None:
+        finish_call(tx, turn, call.id, "Waiting for input.")
+        turn.progress.ending = End.completed(StopReason.AWAITING_INPUT, given.get("question", ""))
+
+    ask_parent = wait_for_input
+
+    async def memory_read(
+        self, tx: Transaction, turn: TurnRow, call: Call, given: Arguments
+    ) -> None:
+        session = tx.session_of(turn)
+        muted = await notes.muted_names(tx, session)
+        if names := given.get("names"):
+            found = await notes.read_notes(
+                tx, session, [name for name in names if name not in muted]
+            )
+            said: object = {
+                name: {"text": found[name]}
+                if name in found
+                else {"error": "muted in this session" if name in muted else "no such note"}
+                for name in names
+            }
+        else:
+            said = {"notes": [n for n in await notes.note_names(tx, session) if n not in muted]}
+        finish_call(tx, turn, call.id, json.dumps(said, ensure_ascii=False))
+
+    async def memory_write(
+        self, tx: Transaction, turn: TurnRow, call: Call, given: Arguments
+    ) -> None:
+        session, name, text = tx.session_of(turn), given["name"], given["text"]
+        if name in await notes.muted_names(tx, session):
+            raise ToolError(f"The note {name!r} is muted in this session.")
+        if len(json.dumps(text, ensure_ascii=False).encode()) > limits.NOTE_BYTES:
+            raise ToolError(f"A note may have {limits.NOTE_BYTES} bytes at most.")
+        if not await notes.write_note(tx, session, name, text):
+            raise ToolError(f"There are already {limits.NOTES} notes. Delete or merge some.")
+        finish_call(tx, turn, call.id, "Saved." if text else "Deleted.")
+
+    def _delegate_spec(self) -> ToolSpec:
+        agents = self.frozen.agent.sub_agents
+        listed = "".join(f"\n- {agent.name}: {agent.description}" for agent in agents)
+        resume = "Names the delegate, so that it can ask you back and remembers its earlier tasks."
+        return _spec(
+            "delegate",
+            f"Give a task to another agent, which sees nothing else, and get its reply. Agents:{listed}",
+            {"agent": {"type": "string", "enum": [agent.name for agent in agents]}, "task": _TEXT},
+            name={**_NAME, "description": resume},
+        )
+
+    async def delegate(self, tx: Transaction, turn: TurnRow, call: Call, given: Arguments) -> None:
+        if sum(r.state == "delegate" for r in turn.progress.receipts) >= limits.OPEN_DELEGATES:
+            raise ToolError(f"At most {limits.OPEN_DELEGATES} delegates can work for you at once.")
+        if not given["task"].strip():
+            raise ToolError("The task is blank.")
+        [agent] = [sub.agent for sub in self.frozen.agent.sub_agents if sub.name == given["agent"]]
+        try:
+            plan = freeze(agent, self.find_model, self.frozen.plan.markup_percent)
+        except LookupError as error:
+            raise ToolError(f"That agent cannot run: {error}") from None
+        task, seconds = given["task"], self.config.delegate_seconds
+        await delegate(tx, turn, call.id, Frozen(agent, plan), given.get("name"), task, seconds)
+
+    async def read_artifact(self, call: Call, _: ToolContext) -> Result:
+        given, store = json.loads(call.arguments), self.store
+        artifact_id, start = given["artifact_id"], int(given.get("offset", 0))
+        receipt = await artifacts.find_artifact(
+            store.database.pool, store.account_id, artifact_id, store.root_session_id
+        )
+        if receipt is None or receipt.is_image:
+            raise ToolError(f"This session has no stored output {artifact_id!r}.")
+        if start >= receipt.size_bytes:
+            raise ToolError(f"The artifact has only {receipt.size_bytes} bytes.")
+        try:
+            # A page with its footer stays under the cap that would store it again.
+            page = await store.read(
+                artifact_id, start, self.config.tool_output_tokens * BYTES_PER_TOKEN - 100
+            )
+        except Unreadable as error:
+            raise ToolError(
+                f"The artifact is {receipt.unavailable_reason or error.reason}."
+            ) from None
+        # A character that the page cuts in two belongs to the next page.
+        skipped = len(page) - len(page.lstrip(bytes(range(0x80, 0xC0))))
+        text = page.decode(errors="ignore")
+        end = start + skipped + byte_size(text)
+        footer = f"Go on from offset {end}" if end < receipt.size_bytes else "That was the end"
+        return Result([Text(f"{text}\n[{footer}, of {receipt.size_bytes} bytes.]")])

@@ -1,0 +1,114 @@
+"""Running hooks, under their deadlines."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import structlog
+
+from ..contracts.config import Config
+from ..contracts.text import one_line, well_formed
+from ..contracts.turns import End, Progress
+from .hooks import Ask, Cut, Deny, Guide, Hook, Stop, TurnInfo
+from .tool import load_plugin
+
+log = structlog.get_logger()
+_STREAM_GAP_SECONDS = 0.1
+
+
+@dataclass(slots=True)
+class Verdicts:
+    """What the hooks said of one moment. Of each kind but guidance, the first counts."""
+
+    guidance: list[str] = field(default_factory=list)
+    stop: str | None = None
+    cut: str | None = None
+    deny: str | None = None
+    ask: str | None = None
+
+    def add(self, verdict: object) -> None:
+        if isinstance(verdict, Guide):
+            if (text := well_formed(verdict.text)) not in self.guidance:
+                self.guidance.append(text)
+        elif isinstance(verdict, Stop | Cut | Deny | Ask):
+            kind = type(verdict).__name__.lower()
+            setattr(
+                self, kind, getattr(self, kind) or one_line(verdict.reason) or "no reason given"
+            )
+        elif verdict is not None:
+            raise TypeError(f"a hook returned a {type(verdict).__name__}, which is no verdict")
+
+    def apply(self, progress: Progress) -> None:
+        progress.notes += [text for text in self.guidance if text not in progress.notes]
+        if self.stop:
+            progress.ending = End.cancelled(f"stopped by a hook: {self.stop}")
+
+
+def _instance(options: dict[str, Any], plugin: Any) -> Hook:
+    if not isinstance(hook := plugin(**options), Hook):
+        raise TypeError("it is not a turngate.tools.hooks.Hook")
+    return hook
+
+
+class Hooks:
+    def __init__(self, config: Config) -> None:
+        self._config = config.hooks
+        self._hooks: dict[str, Hook] = {
+            name: load_plugin(
+                hook.plugin, config.folder, f"hooks.{name}", partial(_instance, hook.options)
+            )
+            for name, hook in config.hooks.items()
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self._hooks)
+
+    async def run(self, moment: str, *arguments: object, into: Verdicts | None = None) -> Verdicts:
+        verdicts = into or Verdicts()
+        for name, hook in self._hooks.items():
+            try:
+                async with asyncio.timeout(self._config[name].timeout_seconds):
+                    verdicts.add(await getattr(hook, moment)(*arguments))
+            except Exception:
+                log.exception("a hook failed", hook=name, moment=moment)
+                if moment == "before_tool":
+                    verdicts.add(Deny(f"the guard {name} failed"))
+        return verdicts
+
+    @asynccontextmanager
+    async def watching(
+        self, turn: TurnInfo, verdicts: Verdicts
+    ) -> AsyncIterator[Callable[[str], None] | None]:
+        """Yields what takes a stream's text. A cut or a stop ends the block early."""
+        if all(type(hook).on_stream is Hook.on_stream for hook in self._hooks.values()):
+            yield None
+            return
+        pieces: list[str] = []
+        has_more = asyncio.Event()
+
+        def take(text: str) -> None:
+            pieces.append(text)
+            has_more.set()
+
+        async def watch() -> None:
+            while not (verdicts.cut or verdicts.stop):
+                await asyncio.sleep(_STREAM_GAP_SECONDS)
+                await has_more.wait()
+                has_more.clear()
+                pieces[:] = ["".join(pieces)]
+                await self.run("on_stream", turn, pieces[0], into=verdicts)
+            scope.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as scope:
+                watcher = asyncio.create_task(watch())
+                try:
+                    yield take
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if not scope.expired():
+                raise

@@ -1,0 +1,121 @@
+"""A worker's MCP connections. Each belongs to one session, and outlives its attempts for a while."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import mcp_types
+
+from ..contracts.config import McpConfig, ToolRules
+from ..contracts.history import Call
+from ..contracts.models import ToolSpec
+from ..contracts.text import one_line, well_formed
+from .context import ToolContext, ToolError
+from .mcp_connection import Connection, Unreachable
+from .tool import ExternalTool, Result
+
+# A session id and a server's name.
+_Key = tuple[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    """A configured server, as one session uses it."""
+
+    session_id: str
+    name: str
+    config: McpConfig
+    folder: Path
+
+    @property
+    def key(self) -> _Key:
+        return (self.session_id, self.name)
+
+
+class McpPool:
+    def __init__(self) -> None:
+        self._connections: dict[_Key, Connection] = {}
+        self._users: Counter[_Key] = Counter()
+        # In the order in which they fell idle.
+        self._idle: dict[_Key, asyncio.TimerHandle] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._connecting: dict[_Key, asyncio.Lock] = {}
+
+    @contextmanager
+    def using(self, server: Server) -> Iterator[None]:
+        """Keeps the session's connection from being closed as idle."""
+        key = server.key
+        if timer := self._idle.pop(key, None):
+            timer.cancel()
+        self._users[key] += 1
+        self._connecting.setdefault(key, asyncio.Lock())
+        try:
+            yield
+        finally:
+            self._users[key] -= 1
+            if not self._users[key]:
+                del self._users[key], self._connecting[key]
+                later = asyncio.get_running_loop().call_later
+                self._idle[key] = later(server.config.idle_seconds, self._close, key)
+
+    def connection_id(self, server: Server) -> str | None:
+        connection = self._connections.get(server.key)
+        return connection.id if connection and connection.is_open else None
+
+    async def tools(self, server: Server) -> list[ExternalTool]:
+        """Listing also finds out that a kept connection has died. Raises Unreachable."""
+        listed = None
+        if (kept := self._connections.get(server.key)) and kept.is_open:
+            with suppress(Unreachable):
+                listed = await kept.list_tools()
+        if listed is None:
+            listed = await self._connect(server).list_tools()
+        return [self._tool(server, tool) for tool in listed]
+
+    def _connect(self, server: Server) -> Connection:
+        self._close(server.key)
+        others = [k for k, c in self._connections.items() if k[1] == server.name and c.is_open]
+        if len(others) >= server.config.max_connections:
+            if not (idle := next((key for key in self._idle if key in others), None)):
+                raise Unreachable(f"all {len(others)} connections to it are in use")
+            self._close(idle)
+        connection = Connection(server.name, server.config, server.session_id, str(server.folder))
+        self._connections[server.key] = connection
+        self._tasks.add(connection.task)
+        connection.task.add_done_callback(self._tasks.discard)
+        return connection
+
+    def _tool(self, server: Server, tool: mcp_types.Tool) -> ExternalTool:
+        # A server's own hints, such as that a tool is idempotent, are not trusted.
+        rules = server.config.model_dump(include=set(ToolRules.model_fields) - {"display_name"})
+        title = tool.title or (tool.annotations and tool.annotations.title)
+        rules["display_name"] = one_line(title or tool.name, 200)
+        if own := server.config.tools.get(tool.name):
+            rules |= own.model_dump(exclude_unset=True)
+        spec = ToolSpec(tool.name, well_formed(tool.description or ""), tool.input_schema)
+        run = partial(self._call, server, tool.name)
+        return ExternalTool(spec, ToolRules(**rules), run, server.name, server.config.serial)
+
+    async def _call(self, server: Server, tool: str, call: Call, context: ToolContext) -> Result:
+        async with self._connecting[server.key]:
+            if self.connection_id(server) is None:
+                try:
+                    await self._connect(server).list_tools()
+                except Unreachable as error:
+                    raise ToolError(f"Server {server.name} is unavailable ({error}).") from None
+        return await self._connections[server.key].call(tool, call.arguments, context)
+
+    def _close(self, key: _Key) -> None:
+        if timer := self._idle.pop(key, None):
+            timer.cancel()
+        if connection := self._connections.pop(key, None):
+            connection.close()
+
+    async def close(self) -> None:
+        for key in [*self._connections, *self._idle]:
+            self._close(key)
+        await asyncio.gather(*self._tasks, return_exceptions=True)

@@ -1,0 +1,66 @@
+"""A tool as an attempt sees it, whatever stands behind it."""
+
+import importlib
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from ..contracts.config import ToolRules
+from ..contracts.errors import SetupError
+from ..contracts.history import Call, Image, Text
+from ..contracts.models import ToolSpec
+from ..contracts.text import one_line
+from ..db.rows import TurnRow
+from ..db.transaction import Transaction
+from .context import ToolContext
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    content: Sequence[Text | Image]
+    is_error: bool = False
+
+
+class OutcomeUnknown(Exception):
+    """The call was sent, and no result came back."""
+
+
+@dataclass(frozen=True, slots=True)
+class ExternalTool:
+    """Acts outside the database, so a call is marked started before it runs."""
+
+    spec: ToolSpec
+    rules: ToolRules
+    run: Callable[[Call, ToolContext], Awaitable[Result]]
+    # The MCP server behind it, if any.
+    server: str = ""
+    is_serial: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class InternalTool:
+    """Acts inside a fenced transaction, so a call happens exactly once."""
+
+    spec: ToolSpec
+    rules: ToolRules
+    # Either gives the call its result or makes it wait. ToolError gives it an error result.
+    apply: Callable[[Transaction, TurnRow, Call, dict[str, Any]], Awaitable[None]]
+
+
+Tool = ExternalTool | InternalTool
+
+
+def load_plugin(path: str, folder: Path, setting: str, make: Callable[[Any], Any]) -> Any:
+    """Import `module:name` and pass it to `make`."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    importlib.invalidate_caches()
+    module, _, name = path.partition(":")
+    try:
+        return make(reduce(getattr, name.split("."), importlib.import_module(module)))
+    except Exception as error:
+        problem = one_line(f"{type(error).__name__}: {error}")
+        raise SetupError(f"{setting}: cannot load {path} ({problem})") from None

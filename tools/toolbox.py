@@ -1,0 +1,127 @@
+"""The tools of one turn, under the names that its model is offered."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Mapping
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
+
+import structlog
+
+from ..contracts import limits, pb
+from ..contracts.config import Config, Policy
+from ..contracts.models import ToolSpec
+from ..db.rows import SessionRow
+from ..rules.tools import offered_name, strictest
+from . import builtins
+from .builtins import Builtins
+from .mcp_connection import Unreachable
+from .mcp_pool import McpPool, Server
+from .tool import ExternalTool, Tool
+
+log = structlog.get_logger()
+_POLICIES: dict[int, Policy] = {pb.TOOL_POLICY_ASK: "ask", pb.TOOL_POLICY_DENY: "deny"}
+# What is stored for a server whose tools the model has been told are missing.
+_DOWN = "unavailable"
+
+
+class Toolbox:
+    def __init__(self, pool: McpPool, servers: list[Server]) -> None:
+        self.tools: dict[str, Tool] = {}
+        self._pool = pool
+        self._servers = {server.name: server for server in servers}
+        self.unavailable: dict[str, str] = {}
+        self._offers: dict[bool, tuple[list[ToolSpec], str]] = {}
+
+    def add(self, tool: Tool, source: str, ref: pb.ToolRef | None = None) -> None:
+        """An agent's policy can only tighten the operator's."""
+        asked = [ref.policy, ref.tool_policies.get(tool.spec.name, 0)] if ref else []
+        policy = strictest(tool.rules.policy, *(_POLICIES.get(p, "allow") for p in asked))
+        shown = tool.rules.display_name or tool.spec.name
+        rules = tool.rules.model_copy(update={"policy": policy, "display_name": shown})
+        name = offered_name(tool.spec.name, source, self.tools)
+        self.tools[name] = replace(tool, spec=replace(tool.spec, name=name), rules=rules)
+
+    def offer(self, has_stored_output: bool) -> tuple[list[ToolSpec], str]:
+        """What the model is offered, and the same as JSON."""
+        if has_stored_output not in self._offers:
+            specs = [tool.spec for tool in self.tools.values() if tool.rules.policy != "deny"]
+            paging = [spec for spec in specs if spec.name == "read_artifact"]
+            specs = [spec for spec in specs if spec not in paging][: limits.TOOLS - 1]
+            specs += paging * has_stored_output
+            text = json.dumps([(s.name, s.description, s.parameters) for s in specs])
+            self._offers[has_stored_output] = (specs, text)
+        return self._offers[has_stored_output]
+
+    def _connection_id(self, server: str) -> str | None:
+        return self._pool.connection_id(self._servers[server])
+
+    def mark_used(self, server: str, connections: dict[str, str]) -> None:
+        """From now on, the session may have state on this connection."""
+        if connections.get(server, _DOWN) == _DOWN and (current := self._connection_id(server)):
+            connections[server] = current
+
+    def news(self, connections: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+        """What the model has yet to be told of its servers, and what to remember after that."""
+        notes, known = [], {}
+        for name in self._servers:
+            before, now = connections.get(name), self._connection_id(name)
+            if name in self.unavailable:
+                known[name] = _DOWN
+                if before != _DOWN:
+                    notes.append(
+                        f"Tool server {name} is unavailable ({self.unavailable[name]}), so its "
+                        "tools are missing, and any state that it kept for you may be lost."
+                    )
+            elif before == now and now:
+                known[name] = now
+            elif before not in (None, _DOWN):
+                notes.append(
+                    f"The connection to tool server {name} was restarted. Any state that it kept "
+                    "for you, such as open pages, may be lost."
+                )
+        return notes, known
+
+    async def list_tools(self, server: Server) -> list[ExternalTool]:
+        try:
+            return await self._pool.tools(server)
+        except Unreachable as error:
+            log.warning("an MCP server is unavailable", server=server.name, error=str(error))
+            self.unavailable[server.name] = str(error)
+            return []
+
+
+@asynccontextmanager
+async def open_toolbox(
+    config: Config,
+    session: SessionRow,
+    own: Builtins,
+    functions: Mapping[str, ExternalTool],
+    pool: McpPool,
+) -> AsyncIterator[Toolbox]:
+    """Built-in and caller's tools keep their names. Where others collide, the later is mapped."""
+    agent = own.frozen.agent
+    refs = {ref.name: ref for ref in agent.tools}
+    servers = [Server(session.id, n, config.mcp[n], config.folder) for n in refs if n in config.mcp]
+    box = Toolbox(pool, servers)
+    implied = {
+        "delegate": agent.sub_agents,
+        "ask_parent": session.delegate_name,
+        "read_artifact": True,
+    }
+    for name in sorted(builtins.NAMES):
+        if implied.get(name, name in refs):
+            box.add(own.tool(name), "", refs.get(name))
+    for caller_tool in agent.caller_tools:
+        box.add(own.caller_tool(caller_tool), "caller")
+    for name, ref in refs.items():
+        if name in functions:
+            box.add(functions[name], "python", ref)
+    with ExitStack() as stack:
+        for server in servers:
+            stack.enter_context(pool.using(server))
+        listings = await asyncio.gather(*map(box.list_tools, servers))
+        for server, listed in zip(servers, listings, strict=True):
+            for tool in listed:
+                box.add(tool, server.name, refs[server.name])
+        yield box

@@ -1,0 +1,1 @@
+"""The link to Temporal: connecting, registering, and waking turns' workflows."""

@@ -1,0 +1,1 @@
+"""Orchestration. Only ids, counters and short reasons pass through here."""
