@@ -32,9 +32,9 @@ def dev(
     worker: Annotated[bool, typer.Option(help="Run a worker too.")] = True,
 ) -> None:
     """Run everything on this machine: Postgres, Temporal, S3, the API and a worker."""
-    from . import serving
+    from .dev import run_everything
 
-    serving.dev(config, data_dir, worker)
+    run_everything(config, data_dir, worker)
 
 
 @app.command()
@@ -54,11 +54,16 @@ def worker(config: ConfigFile = None) -> None:
 
 
 @app.command()
-def migrate(config: ConfigFile = None) -> None:
+def migrate(
+    config: ConfigFile = None,
+    create_bucket: Annotated[
+        bool, typer.Option(help="Also create the S3 bucket if it is missing.")
+    ] = False,
+) -> None:
     """Bring Postgres and Temporal up to date."""
-    from . import serving
+    from . import migration
 
-    serving.migrate_all(config)
+    migration.migrate_all(config, create_bucket)
 
 
 @app.command()

@@ -131,13 +131,14 @@ class Chat(Protocol):
         if error := frame.get("error"):
             raise failures.from_error(error)
         if not reply.response_id:
+            is_progress = bool(frame.get("id"))
             reply.response_id, reply.served_model = frame.get("id", ""), frame.get("model", "")
         if tier := frame.get("service_tier"):
             reply.service_tier = tier
         if choices := frame.get("choices"):
             choice = choices[0]
             if delta := choice.get("delta"):
-                is_progress = self._delta(delta)
+                is_progress |= self._delta(delta)
             if reason := choice.get("finish_reason"):
                 if reason in _FAILED_FINISHES:
                     raise failures.from_error(

@@ -17,6 +17,7 @@ from . import failures
 from .exchange import BrokenConnection, Exchange, headers_for
 from .keys import KeyRing
 from .open_models import escape_request
+from .protocol import replayable
 from .responses import step_input
 from .sockets import IdleSockets, Socket
 
@@ -127,7 +128,8 @@ class Provider:
         # The server's memory must be what a full request would say of this reply.
         step = Step("", "", reply.blocks)
         calls = [draft for draft in builder.drafts.values() if draft.kind == "call"]
-        is_as_sent = len(calls) == len(step.calls) and not request.model.profile
+        sent = [(draft.name, draft.text) for draft in calls]
+        is_as_sent = sent == [replayable(call) for call in step.calls] and not request.model.profile
         if allow_delta and is_as_sent and reply.finish is Finish.STOP:
             socket.remember(reply.response_id, exchange.body, step_input(step))
         self._sockets.put((request.cache_key, key), socket)

@@ -1,6 +1,7 @@
 """Noticing a stalled stream with one timer, however many frames come."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -15,14 +16,13 @@ class Watchdog:
     def __init__(self, config: ProviderConfig, can_settle: Callable[[], bool]) -> None:
         self._config = config
         self._can_settle = can_settle
-        self._loop = asyncio.get_running_loop()
-        self._start = self._heard = self._loop.time()
+        self._start = self._heard = time.monotonic()
         self._progressed: float | None = None
         self._cause = ""
         self._timer: asyncio.TimerHandle | None = None
 
     def heard(self, *, is_progress: bool) -> None:
-        self._heard = self._loop.time()
+        self._heard = time.monotonic()
         if is_progress:
             self._progressed = self._heard
 
@@ -41,7 +41,7 @@ class Watchdog:
                 self._timer.cancel()
 
     def _check(self, scope: asyncio.Timeout) -> None:
-        config, now = self._config, self._loop.time()
+        config, now = self._config, time.monotonic()
         watches = [
             (self._start, config.total_seconds, "the call did not end within"),
             (self._heard, config.idle_seconds, "nothing came for"),
@@ -55,8 +55,8 @@ class Watchdog:
         since, seconds, cause = min(watches, key=lambda watch: watch[0] + watch[1])
         if since + seconds <= now:
             self._cause = f"{cause} {seconds:g} s"
-            scope.reschedule(now)
+            scope.reschedule(0)
         else:
             # A watch that has not begun yet cannot fall due sooner than this.
-            soonest = now + min(config.settle_seconds, config.progress_seconds)
-            self._timer = self._loop.call_at(min(since + seconds, soonest), self._check, scope)
+            delay = min(since + seconds - now, config.settle_seconds, config.progress_seconds)
+            self._timer = asyncio.get_running_loop().call_later(delay, self._check, scope)

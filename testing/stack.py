@@ -199,6 +199,7 @@ class Stack:
             "--dynamic-config-value=matching.numTaskqueueWritePartitions=1",
             "--dynamic-config-value=matching.enableFairness=true",
             "--dynamic-config-value=system.enableActivityEagerExecution=true",
+            '--dynamic-config-value=history.timerProcessorMaxTimeShift="50ms"',
             "--log-level=error",
         ]
         namespace = self._given.get("TURNGATE_TEMPORAL_NAMESPACE", "default")

@@ -4,14 +4,14 @@ import inspect
 import os
 import re
 import secrets
+from contextlib import asynccontextmanager
 
 import pytest
 import structlog
 from hypothesis import HealthCheck, settings
 
 from support.deployment import CRASH, Deployment, clean_environ, execute
-from turngate.artifacts.bucket import Bucket
-from turngate.cli.serving import prepare
+from turngate.cli.migration import prepare
 from turngate.contracts.settings import Settings
 from turngate.testing.stack import Stack
 
@@ -27,6 +27,9 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--patience", type=float, default=180, help="Seconds for one async test.")
+    parser.addoption("--chaos-seed", type=int, default=1)
+    parser.addoption("--chaos-turns", type=int, default=100)
+    parser.addoption("--record-histories", action="store_true", help="Add missing replay files.")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -45,23 +48,27 @@ def pytest_collection_modifyitems(config, items):
             item.obj = bounded(item.obj)
 
 
-@pytest.fixture(scope="session")
-async def stack(tmp_path_factory):
+@asynccontextmanager
+async def prepared_stack(folder, environ):
     """Real Postgres, Temporal and S3, with a migrated database for each test to copy."""
-    with Stack(tmp_path_factory.mktemp("stack")) as stack, pytest.MonkeyPatch.context() as patch:
-        env = stack.start()
+    with Stack(folder, environ) as stack, pytest.MonkeyPatch.context() as patch:
+        env = await asyncio.to_thread(stack.start)
         for name in set(os.environ) - set(clean_environ()):
             patch.delenv(name)
         stack.template = f"template_{secrets.token_hex(6)}"
         server_url = env["TURNGATE_DATABASE_URL"]
         await execute(server_url, f"CREATE DATABASE {stack.template}")
         template_url = f"{server_url.rpartition('/')[0]}/{stack.template}"
-        await prepare(
-            Settings.from_env(env, database_url=template_url, temporal_task_queue="tests")
-        )
-        await Bucket(Settings.from_env(env)).create_if_missing()
+        settings = Settings.from_env(env, database_url=template_url, temporal_task_queue="tests")
+        await prepare(settings, create_bucket=True)
         yield stack
         await execute(server_url, f"DROP DATABASE {stack.template}")
+
+
+@pytest.fixture(scope="session")
+async def stack(tmp_path_factory):
+    async with prepared_stack(tmp_path_factory.mktemp("stack"), dict(os.environ)) as stack:
+        yield stack
 
 
 @pytest.fixture
@@ -92,3 +99,12 @@ async def deploy(stack, tmp_path, logs):
 async def app(deploy):
     """A deployment with the usual configuration."""
     return await deploy()
+
+
+@pytest.fixture
+async def deploy_alone(tmp_path, logs):
+    """For a test that crashes the stack's own services."""
+    async with prepared_stack(tmp_path / "stack", {}) as stack:
+        deployment = Deployment(stack, tmp_path)
+        yield deployment.start
+        await deployment.close()

@@ -190,7 +190,7 @@ async def test_a_long_log_comes_in_messages_of_at_most_a_mebibyte(app):
 
 @pytest.mark.parametrize("api", ["openai-chat", "openai-responses", "anthropic"])
 async def test_any_text_round_trips_or_is_made_safe(deploy, api):
-    app = await deploy(api)
+    app = await deploy(api, providers={"sim": {"transport": "http-sse"}})
     odd = "nul \0, quote ', percent %s, \u2028 and 🙂"
     app.sim.script(
         Reply(

@@ -96,13 +96,15 @@ class Waker:
         # The first wake only starts the workflow, which keeps a signal out of a plain turn's history.
         is_first = turn.wake == 1
         origin = f", delegated by `turn/{turn.parent_turn_id}`" if turn.parent_turn_id else ""
+        timeout = self._attempt_timeout_seconds()
         token = context.attach(telemetry.trace_of(turn.traceparent))
         try:
             await self._client.start_workflow(
                 temporal.TURN_WORKFLOW,
-                temporal.TurnArgs(turn.id, self._attempt_timeout_seconds()),
+                temporal.TurnArgs(turn.id, timeout),
                 id=temporal.workflow_id(turn.id),
                 task_queue=self._task_queue,
+                task_timeout=timedelta(seconds=min(timeout, 10)),
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
                 start_signal=None if is_first else temporal.WAKE_SIGNAL,

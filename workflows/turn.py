@@ -14,10 +14,17 @@ from ..contracts import temporal
 from ..contracts.temporal import AttemptArgs, Fault, Outcome, TurnArgs
 from ..rules.retries import backoff
 
-_ATTEMPTS_PER_RUN = 200
+_ATTEMPTS_PER_RUN = 50
 _ATTEMPTS_SHOWN = 10
 # Heartbeats find a dead attempt. This only has to outlast any real one.
 _LONGEST_ATTEMPT = timedelta(days=30)
+
+
+def _in_words(outcome: Outcome) -> str:
+    if outcome.kind in ("again", "outage"):
+        return outcome.reason
+    said = f"{outcome.kind} ({outcome.reason})" if outcome.reason else outcome.kind
+    return f"{said} for {outcome.detail}" if outcome.kind == "waiting" else said
 
 
 @workflow.defn(name=temporal.TURN_WORKFLOW)
@@ -67,8 +74,7 @@ class TurnWorkflow:
             saw_cancel = self._is_cancel_recorded
             self._show(f"**Running** attempt {number}. Its heartbeat says what it is doing.")
             outcome, fault = await self._attempt(args, number, fault)
-            said = f"{outcome.kind}: {outcome.reason}" if outcome.reason else outcome.kind
-            self._attempts.append(f"- Attempt {number}: {outcome.reason if fault else said}")
+            self._attempts.append(f"- Attempt {number}: {_in_words(outcome)}")
             if outcome.kind in ("completed", "failed", "cancelled"):
                 return outcome
             if outcome.kind == "waiting":

@@ -5,13 +5,10 @@ import json
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 from .conversations import signature
-from .script import Api, Call, Fault, Json, Reply, Request, Tokens
+from .script import Api, Call, Fault, Json, Mark, Reply, Request, Tokens
 
-# Between frames: the places where a gate or a fault can come.
-Mark = int | Literal["open_call", "calls"]
 Frames = Iterator[Json | Mark]
 
 # For each error: its status, OpenAI's code, Anthropic's type, and its message.
@@ -58,7 +55,8 @@ class Answer:
 
     def frames(self) -> Frames:
         writers = {"openai-chat": _chat, "openai-responses": _responses, "anthropic": _anthropic}
-        return writers[self.request.api](self)
+        yield "start"
+        yield from writers[self.request.api](self)
 
 
 def _halves(text: str) -> tuple[str, str]:
@@ -198,6 +196,8 @@ def _responses(answer: Answer) -> Frames:
             {"type": "message", "role": "assistant", "phase": reply.phase, "content": content},
             content=[],
         )
+        blank = {"type": "output_text", "text": "", "annotations": []}
+        yield part("content_part.added", content_index=0, part=blank)
         for count, chunk in enumerate(answer.chunks, 1):
             yield part("output_text.delta", content_index=0, delta=chunk, logprobs=[])
             yield count

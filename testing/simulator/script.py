@@ -10,6 +10,9 @@ from typing import Any, Literal
 
 Api = Literal["openai-chat", "openai-responses", "anthropic"]
 Json = dict[str, Any]
+# A place in a stream: after this many chunks of text, before any frame, inside the last call, or
+# before the last frames.
+Mark = int | Literal["start", "open_call", "calls"]
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,7 @@ class Tokens:
 class Gate:
     """Holds a stream until it is opened. It can be used from any thread or event loop."""
 
-    def __init__(self, after: int = 0) -> None:
-        """`after` is the number of chunks of text that are sent first."""
+    def __init__(self, after: Mark = 0) -> None:
         self.after = after
         self._reached: Future[None] = Future()
         self._opened: Future[None] = Future()
@@ -88,8 +90,7 @@ class Fault:
         "keep_alive",
         "garbage",
     ]
-    # In a stream: after this many chunks of text, inside the last call, or before the last frames.
-    after: int | Literal["open_call", "calls"] = 0
+    after: Mark = 0
     retry_after: float | None = None
 
 
@@ -168,4 +169,4 @@ class Request:
             *(m.text + "".join(c.text for c in m.calls) for m in self.messages),
         ]
         images = sum(len(message.images) for message in self.messages)
-        return sum(len(text.encode()) // 4 + 4 for text in said) + 800 * images
+        return sum(len(text.encode(errors="replace")) // 4 + 4 for text in said) + 800 * images

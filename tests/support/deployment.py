@@ -206,6 +206,9 @@ class Deployment:
     def workflow(self, turn):
         return self.node.temporal.get_workflow_handle(turn.workflow_id)
 
+    async def has_no_activity(self, turn):
+        return not (await self.workflow(turn).describe()).raw_description.pending_activities
+
     async def workflow_history(self, turn):
         await self.closed(turn)
         return await self.workflow(turn).fetch_history()

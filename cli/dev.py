@@ -1,0 +1,91 @@
+"""`turngate dev`: everything on one machine."""
+
+import secrets
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import uvloop
+
+from ..contracts import pb
+from ..contracts.config import load_config
+from ..contracts.errors import AlreadyExists
+from ..contracts.settings import Settings, load_settings
+from ..db import accounts
+from ..db.database import Database
+from ..db.transaction import transaction
+from ..providers.catalog import Catalog
+from ..testing.stack import Stack, free_port, read_env, write_env
+from .migration import prepare
+from .node import Node
+from .observability import configure_logging, exporting
+from .serving import serve_until_stopped
+
+DEV_ACCOUNT = "dev"
+DEV_CREDIT_MICROS = 100_000_000
+
+
+def run_everything(path: Path | None, data_dir: Path, with_worker: bool) -> None:
+    given = load_settings()
+    path = path or given.config
+    Catalog(load_config(path))
+    configure_logging(
+        given.log_level if "log_level" in given.model_fields_set else "warning", as_json=False
+    )
+    # Until the node takes the signal over, it unwinds the stack that is starting.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with Stack(data_dir) as stack:
+        (data_dir / "env").unlink(missing_ok=True)
+        kept = read_env(data_dir / "keys")
+        env = stack.start(usual_ports=True)
+        admin_key = kept.get("TURNGATE_ADMIN_KEY") or f"tg_admin_{secrets.token_urlsafe(24)}"
+        env["TURNGATE_ADMIN_KEY"] = given.require("admin_key") if given.admin_key else admin_key
+        if path:
+            env["TURNGATE_CONFIG"] = str(path.resolve())
+        listen = (
+            given.listen if "listen" in given.model_fields_set else f"127.0.0.1:{free_port(7470)}"
+        )
+        settings = Settings.from_env(env, listen=listen)
+
+        async def announce(node: Node) -> None:
+            env["TURNGATE_ADDRESS"] = f"{listen.rpartition(':')[0]}:{node.api_port}"
+            env["TURNGATE_API_KEY"] = await _dev_key(
+                node.database, kept.get("TURNGATE_API_KEY", "")
+            )
+            write_env(
+                data_dir / "keys", {k: env[k] for k in ("TURNGATE_ADMIN_KEY", "TURNGATE_API_KEY")}
+            )
+            write_env(data_dir / "env", env)
+            print(f"Turngate is ready on {env['TURNGATE_ADDRESS']}.", flush=True)
+            if ui := env.get("TURNGATE_TEMPORAL_UI"):
+                print(f"Temporal UI: {ui}")
+            print(
+                f"In another shell: set -a; . {data_dir / 'env'}; set +a; turngate chat", flush=True
+            )
+
+        async def run() -> None:
+            await prepare(settings, create_bucket=stack.s3 is not None)
+            await serve_until_stopped(
+                settings, path, ["api", "worker"] if with_worker else ["api"], announce
+            )
+
+        try:
+            with exporting(settings, "dev"):
+                uvloop.run(run())
+        finally:
+            (data_dir / "env").unlink(missing_ok=True)
+
+
+async def _dev_key(database: Database, kept: str) -> str:
+    """The key of a funded account, which stays the same from one start to the next."""
+    if await accounts.authenticate(database.pool, kept):
+        return kept
+    with suppress(AlreadyExists):
+        await accounts.create_account(database, DEV_ACCOUNT, {})
+    granted = pb.CreditGranted(amount_micros=DEV_CREDIT_MICROS, request_id="turngate dev")
+    async with transaction(database) as tx:
+        await accounts.move_money(
+            tx, DEV_ACCOUNT, pb.BillingEvent(credit_granted=granted), DEV_CREDIT_MICROS
+        )
+    return (await accounts.create_key(database.pool, DEV_ACCOUNT)).secret

@@ -1,0 +1,186 @@
+"""A seeded mixed load, and the faults that are injected while it runs."""
+
+import asyncio
+import random
+import signal
+from collections import Counter
+from contextlib import suppress
+
+from turngate.client import TurngateError, pb
+from turngate.db.database import OUTAGES
+from turngate.testing import Call, Fault, Reply
+
+from .providers import APIS
+from .waiting import until
+
+ACCOUNTS = ["roomy", "tight", "capped"]
+WIDTH = 20
+PROVIDER_FAULTS = ["server_error", "overloaded", "rate_limit", "drop", "end", "garbage", "stall"]
+
+
+class Load:
+    def __init__(self, app, clients, seed, turns):
+        self.app, self.clients, self.seed, self.turns = app, clients, seed, turns
+        self.effects = app.folder / "effects"
+        self.started, self.ended = 0, 0
+        self.provider_faults = 0
+        self.turn_ids, self.input_ids, self.cancelled = set(), set(), set()
+        # By session: what its watcher received, over all of its reconnections.
+        self.received = {}
+        self._model = random.Random(f"{seed} model")
+
+    def respond(self, request):
+        chance = self._model
+        fault = None
+        if chance.random() < 0.06:
+            self.provider_faults += 1
+            fault = Fault(chance.choice(PROVIDER_FAULTS), chance.choice([0, 2]))
+        calls = [
+            *[Call("effect", {"log": str(self.effects)})] * 3,
+            Call("remote__effect", {"log": str(self.effects)}),
+            Call("whoami"),
+            Call("screenshot", {"seed": chance.randrange(100)}),
+            Call("long_output", {"lines": 400}),
+            Call("delegate", {"agent": "helper", "task": "help"}),
+        ]
+        offered = [call for call in calls if call.name in request.tools]
+        count = chance.choice([0, 0, 0, 1, 1, 2]) if offered else 0
+        text = "some words of an answer"
+        return Reply(text, chance.choices(offered, k=count) if count else [], delay=0.02, fault=fault)
+
+    async def run(self):
+        async with asyncio.TaskGroup() as group:
+            for lane in range(WIDTH):
+                group.create_task(self._lane(random.Random(f"{self.seed} lane {lane}")))
+
+    async def _lane(self, chance):
+        while self.started < self.turns:
+            client = self.clients[chance.choice(ACCOUNTS)]
+            ask = pb.ToolRef(name="whoami", policy=pb.TOOL_POLICY_ASK)
+            helper = {"name": "helper", "agent": {"tools": [{"name": "effect"}], "max_steps": 3}}
+            tools = ["effect", "screenshot", "long_output", ask, *["remote"] * (chance.random() < 0.3)]
+            session = await client.create_session(
+                agent=pb.Agent(model=chance.choice(APIS), sub_agents=[helper], max_steps=6),
+                tools=tools,
+                on_approval=lambda action: chance.random() < 0.7,
+                generate_title=chance.random() < 0.2,
+            )
+            watcher = asyncio.create_task(self._watch(client, session.id, random.Random(chance.random())))
+            try:
+                for _ in range(min(chance.randint(1, 8), self.turns)):
+                    if self.started < self.turns:
+                        await self._turn(session, chance)
+                await self._finish(session)
+            finally:
+                watcher.cancel()
+
+    async def _start(self, session, **options):
+        while True:
+            try:
+                run = await session.start("go on", **options)
+            except TurngateError as error:
+                # The tight account can be at exactly nothing until its next grant.
+                if "no credit" not in str(error):
+                    raise
+                await asyncio.sleep(0.1)
+            else:
+                self.turn_ids.add(run.turn.id)
+                self.input_ids.add(run.input_id)
+                return run
+
+    async def _turn(self, session, chance):
+        self.started += 1
+        run = await self._start(session)
+        meddling, after = chance.choice([None] * 7 + ["cancel", "steer", "steer"]), chance.randrange(3, 9)
+        async for _ in run:
+            if (after := after - 1) == 0 and meddling == "cancel":
+                self.cancelled.add(run.turn.id)
+                await run.cancel()
+            elif after == 0 and meddling == "steer":
+                await self._start(session, if_busy=pb.IF_BUSY_STEER, priority=chance.choice([1, 2, 3]))
+        self.ended += 1
+        # Steering that came late has made a turn of its own.
+        while active := (await session.get()).active_turn_id:
+            await (await session.attach(active)).wait()
+
+    async def _finish(self, session):
+        last = (await session.get()).last_sequence
+        await until(lambda: len(self.received[session.id]) >= last, seconds=300)
+
+    async def _watch(self, client, session_id, chance):
+        received = self.received[session_id] = []
+        while True:
+            stream = client.watch(session_id, received[-1].sequence if received else 0)
+            async for event in stream:
+                received.append(event)
+                if chance.random() < 0.05:
+                    break
+            await stream.aclose()
+
+    async def top_up(self):
+        """The tight account gets just enough for a few calls whenever a turn is short."""
+        while True:
+            with suppress(*OUTAGES):
+                if await self.app.sql("SELECT FROM turns WHERE wait_line = 'budget' UNION SELECT FROM accounts WHERE balance_micros = 0"):
+                    await self.app.grant(60_000, "tight")
+            await asyncio.sleep(0.2)
+
+
+class Faults:
+    """Each method is a fault, which lasts for a while and is then healed."""
+
+    def __init__(self, app, proxy, apis, workers, seed):
+        self.app, self.proxy, self.apis, self.workers = app, proxy, apis, workers
+        self.chance = random.Random(f"{seed} faults")
+        self.injected = Counter()
+
+    async def run(self, load, count):
+        kinds = [name for name in vars(Faults) if name.startswith(("kill", "freeze", "crash", "stop", "drop"))]
+        plan = []
+        while len(plan) < count:
+            plan += self.chance.sample(kinds, len(kinds))
+        for number, kind in enumerate(plan[:count], 1):
+            due = number * load.turns // (count + 3)
+            await until(lambda due=due: load.started >= due, seconds=600)
+            await getattr(self, kind)()
+            self.injected[kind] += 1
+
+    async def _restart(self, process, number, down=0.0):
+        await asyncio.to_thread(process.stop, number)
+        await asyncio.sleep(down)
+        await asyncio.to_thread(process.start)
+
+    async def _freeze(self, process, seconds):
+        process.send(signal.SIGSTOP)
+        await asyncio.sleep(seconds)
+        process.send(signal.SIGCONT)
+
+    async def kill_worker(self):
+        await self._restart(self.chance.choice(self.workers), signal.SIGKILL)
+
+    async def stop_worker(self):
+        await self._restart(self.chance.choice(self.workers), signal.SIGTERM)
+
+    async def freeze_worker(self):
+        await self._freeze(self.chance.choice(self.workers), self.chance.uniform(3, 7))
+
+    async def kill_api(self):
+        await self._restart(self.chance.choice(self.apis), signal.SIGKILL)
+
+    async def freeze_api(self):
+        await self._freeze(self.chance.choice(self.apis), self.chance.uniform(0.5, 3))
+
+    async def crash_postgres(self):
+        await self._restart(self.app.stack.postgres, signal.SIGQUIT, self.chance.uniform(0, 1))
+
+    async def crash_temporal(self):
+        await self._restart(self.app.stack.temporal, signal.SIGKILL, self.chance.uniform(0, 1))
+
+    async def stop_s3(self):
+        await self._restart(self.app.stack.s3, signal.SIGTERM, self.chance.uniform(0, 1))
+
+    async def drop_connections(self):
+        self.proxy.drop_all()
+
+    async def drop_acknowledgements(self):
+        self.proxy.commits_to_lose += 20

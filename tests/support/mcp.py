@@ -1,0 +1,31 @@
+"""Configuration for the test MCP server."""
+
+import asyncio
+import sys
+
+from turngate.testing.processes import Process
+from turngate.testing.stack import answers, free_port
+
+from .deployment import TESTS, clean_environ
+
+COMMAND = [sys.executable, "-m", "support.mcp_server"]
+
+
+def stdio_server(**settings):
+    return {"command": COMMAND, "env": {"PYTHONPATH": str(TESTS)}, **settings}
+
+
+async def http_server(app, **settings):
+    """Starts one, which stops with the deployment."""
+    port = free_port()
+    process = Process(
+        "MCP server",
+        [*COMMAND, str(port)],
+        app.folder / "mcp.log",
+        lambda: answers(port, "/", (404,)),
+        env=clean_environ() | {"PYTHONPATH": str(TESTS)},
+        options={"cwd": app.folder},
+    )
+    app.processes.append(process)
+    await asyncio.to_thread(process.start)
+    return {"url": f"http://127.0.0.1:{port}/mcp", **settings}

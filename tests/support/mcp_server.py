@@ -1,0 +1,68 @@
+"""A real MCP server, on stdio or, given a port, on streamable HTTP."""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+
+from mcp.server.mcpserver import Context, Image, MCPServer
+
+from support.tools import picture
+
+server = MCPServer("tests", log_level="ERROR")
+state = {"count": 0, "running": 0}
+
+
+@server.tool(title="Take effect", annotations={"idempotentHint": True})
+async def effect(log: str, context: Context, wait_for: str = "") -> str:
+    with Path(log).open("a") as file:
+        file.write(f"{context.request_context.meta['turngate/idempotency_key']}\n")
+    while wait_for and not Path(wait_for).exists():
+        await asyncio.sleep(0.01)
+    return "done"
+
+
+@server.tool()
+def count() -> str:
+    state["count"] += 1
+    return str(state["count"])
+
+
+@server.tool()
+async def overlap() -> str:
+    state["running"] += 1
+    most = state["running"]
+    await asyncio.sleep(0.02)
+    state["running"] -= 1
+    return str(most)
+
+
+@server.tool(name="who.am/i")
+def identity(context: Context) -> dict:
+    headers = getattr(context.request_context.request, "headers", {})
+    return {
+        "pid": os.getpid(),
+        "env": dict(os.environ),
+        "session": headers.get("turngate-session-id"),
+    }
+
+
+@server.tool()
+def lookup(key: str) -> str:
+    return "from the server"
+
+
+@server.tool()
+def photo() -> Image:
+    return Image(data=picture(900, 700, noise=True), format="png")
+
+
+@server.tool()
+def die() -> str:
+    os._exit(1)
+
+
+if len(sys.argv) > 1:
+    server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+else:
+    server.run()

@@ -1,0 +1,55 @@
+"""Each kind of breach is planted, and must be named."""
+
+import pytest
+
+from turngate.artifacts.bucket import key_of
+from turngate.cli.auditing import find_breaches
+from turngate.testing import Call, Reply
+
+LAST_EVENT = "(SELECT max(sequence) FROM events)"
+PLANTS = [
+    ("balance", "UPDATE accounts SET balance_micros = balance_micros + 1"),
+    ("holds", "UPDATE accounts SET held_micros = 1"),
+    ("usage records", "UPDATE model_calls SET settle_time = NULL"),
+    ("usage records", "DELETE FROM model_calls"),
+    ("limit totals", "UPDATE spend SET cost = 0"),
+    ("ledger", "INSERT INTO ledger (account_id, sequence, id, time, kind, amount_micros, balance_after_micros, body) VALUES ('acme', 9, '', now(), '', 0, 0, '')"),
+    ("event sequence", "DELETE FROM events WHERE sequence = 2"),
+    ("one ending", f"INSERT INTO events SELECT session_id, sequence + 1, turn_id, generation, time, false, body FROM events WHERE sequence = {LAST_EVENT}"),
+    ("fence", "UPDATE events SET generation = 0 WHERE is_delta"),
+    ("fence", "UPDATE model_calls SET generation = 0"),
+    ("tool results", "DELETE FROM history WHERE item->>'kind' = 'tool_output'"),
+    ("tool results", "UPDATE history SET position = 99 WHERE item->>'kind' = 'tool_output'"),
+    ("queue", "UPDATE turns SET state = 'running', end_time = NULL"),
+    ("artifact quota", "UPDATE accounts SET artifact_bytes = 1"),
+]
+
+
+async def a_turn_with_everything(app):
+    await app.closed(await app.run(Reply("Looking. ", [Call("screenshot")]), "Done", tools=["screenshot"]))
+
+
+@pytest.mark.parametrize(("check", "plant"), PLANTS, ids=[check for check, _ in PLANTS])
+async def test_a_breach_in_the_data_is_named(app, check, plant):
+    await a_turn_with_everything(app)
+    assert await app.breaches() == []
+    app.allows_breaches = True
+    await app.sql(plant)
+    assert check in [breach.check for breach in await app.breaches()]
+
+
+async def test_the_command_names_a_missing_object_and_exits_1(app):
+    await a_turn_with_everything(app)
+    assert await app.cli("audit") == (0, "No breaches.\n", "")
+    [[artifact_id]] = await app.sql("SELECT id FROM artifacts")
+    await app.node.bucket.delete(key_of("acme", artifact_id))
+    status, output, _ = await app.cli("audit")
+    assert (status, f"BREACH artifact: {artifact_id}" in output) == (1, True)
+
+
+async def test_an_active_turn_without_a_workflow_is_named(deploy):
+    app = await deploy(worker=False)
+    run = await (await app.session()).start("go")
+    assert await find_breaches(app.settings) == []
+    await app.workflow(run.turn).terminate()
+    assert [(b.check, b.subject) for b in await find_breaches(app.settings, 0)] == [("workflow", run.turn.id)]

@@ -1,0 +1,233 @@
+"""Long sessions."""
+
+from itertools import chain
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support.deployment import model
+from support.providers import APIS
+from turngate.client import pb
+from turngate.contracts import history
+from turngate.rules import compaction
+from turngate.rules.prompts import SUMMARY_HEADING
+from turngate.testing import Call, Fault, Gate, Reply, Tokens
+
+SMALL = {"sim": {"context_window": 4000, "max_output_tokens": 500}}
+STEP = Reply("Reading. ", [Call("long_output", {"lines": 100})], reasoning="Hm.")
+
+
+def is_summary(request):
+    return request.instructions.startswith("Summarise")
+
+
+def working(app, steps, summary=lambda request: "The summary."):
+    """A model that calls a tool `steps` times, and then answers."""
+
+    def respond(request):
+        nonlocal steps
+        if is_summary(request):
+            return summary(request)
+        steps -= 1
+        return STEP if steps >= 0 else "Done"
+
+    app.sim.respond = respond
+
+
+async def compactions(app, turn):
+    return await app.events(turn.session_id, "context_compacted")
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_a_full_context_is_compacted_inside_the_same_attempt(deploy, api):
+    app = await deploy(api, models=SMALL | {"cheap": model(price={"input": 0.5, "output": 1})})
+    app.sim.context_window = 4000
+    working(app, 30)
+    session = await app.session("long_output", summary_model="cheap")
+    turn = await session.run("the task")
+    assert (turn.output, turn.execution_generation) == ("Done", 1)
+    done = await compactions(app, turn)
+    assert len(done) >= 2
+    assert all(
+        c.trigger == "threshold" and c.tokens_before >= 0.9 * 3500 > 2 * c.tokens_after
+        for c in done
+    )
+    summary, task, *recent = app.sim.requests[-1].messages
+    assert (summary.text, task.text, recent[0].role) == (
+        f"{SUMMARY_HEADING}\nThe summary.",
+        "the task",
+        "assistant",
+    )
+    assert (
+        "Earlier summary: The summary."
+        in [r for r in app.sim.requests if is_summary(r)][1].last.text
+    )
+    records = await app.usage()
+    assert [(r.purpose, r.model) for r in records if r.model != "sim"] == [
+        ("compaction", "cheap")
+    ] * len(done)
+    assert (len(records), sum(r.charged_micros for r in records)) == (
+        31 + len(done),
+        turn.charged_micros,
+    )
+    kinds = [item.WhichOneof("kind") for item in await session.history()]
+    assert (kinds.count("tool_result"), kinds.count("compaction_summary")) == (30, len(done))
+    keys = {
+        request.body.get("prompt_cache_key")
+        for request in app.sim.requests
+        if not is_summary(request)
+    }
+    assert len(keys) == (len(done) + 1 if api == "openai-responses" else 1)
+
+
+async def test_an_overflow_is_recovered_even_when_the_summary_request_overflows_too(app):
+    app.sim.context_window = 2500
+    working(app, 12)
+    turn = await app.run(tools=["long_output"])
+    assert turn.output == "Done"
+    assert {(c.trigger, c.elided) for c in await compactions(app, turn)} == {("overflow", False)}
+    app.sim.context_window = None
+    session = app.client.session(turn.session_id)
+    working(app, 10, lambda request: Fault("overflow") if request.size > 2000 else "Short.")
+    await session.run("more")
+    before = len(app.sim.requests)
+    asked = await app.call("CompactSession", session_id=session.id)
+    await (await session.attach(asked.turn.id)).result()
+    sizes = [request.size for request in app.sim.requests[before:]]
+    assert len(sizes) >= 3 and sizes == sorted(set(sizes), reverse=True)
+    assert not (await compactions(app, turn))[-1].elided
+
+
+@pytest.mark.parametrize(
+    ("bad", "tries"),
+    [
+        (Reply(" "), 2),
+        (Reply("Cut o", finish="length"), 2),
+        (Reply("Let me see.", STEP.calls), 2),
+        (Reply(["longer " * 9000], usage=Tokens(1, 1)), 1),
+        (Fault("server_error"), 4),
+        (Fault("overflow"), 5),
+        (Fault("invalid"), 1),
+    ],
+)
+async def test_a_bad_summary_is_never_installed_and_old_steps_are_elided_instead(
+    deploy, bad, tries
+):
+    app = await deploy(models=SMALL)
+    working(app, 14, lambda request: bad)
+    turn = await app.run(tools=["long_output"])
+    [done] = await compactions(app, turn)
+    assert (turn.output, done.elided, sum(map(is_summary, app.sim.requests))) == (
+        "Done",
+        True,
+        tries,
+    )
+    assert app.sim.requests[-1].messages[0].text.endswith(compaction.ELIDED)
+
+
+async def test_a_transient_failure_of_the_summary_is_retried(deploy):
+    app = await deploy(models=SMALL)
+    answers = iter([Fault("overloaded"), "The summary."])
+    working(app, 14, lambda request: next(answers))
+    assert [c.elided for c in await compactions(app, await app.run(tools=["long_output"]))] == [
+        False
+    ]
+
+
+@pytest.mark.parametrize("configured_window", [4000, 100_000])
+async def test_only_input_that_cannot_fit_fails_and_the_next_turn_works(deploy, configured_window):
+    app = await deploy(
+        models={"sim": {"context_window": configured_window, "max_output_tokens": 500}}
+    )
+    app.sim.context_window = 4000
+    working(app, 0)
+    session = await app.session()
+    await session.run("small")
+    turn = await (await session.start("huge " * 10_000)).wait()
+    assert (turn.failure.code, turn.failure.retryable) == ("context_compaction_failed", False)
+    assert (await session.run("small again")).output == "Done"
+    assert app.sim.requests[-1].last.text == "small again"
+
+
+async def test_input_during_compaction_waits_for_it_and_a_real_response_follows(deploy):
+    app = await deploy(models=SMALL)
+    gate = Gate()
+    working(app, 14, lambda request: Reply("The summary.", gate=gate))
+    session = await app.session("long_output")
+    run = await session.start("go")
+    await gate.reached()
+    await session.start("meanwhile", if_busy=pb.IF_BUSY_STEER, priority=pb.INPUT_PRIORITY_NOW)
+    gate.open()
+    assert (await run.result()).output == "Done"
+    [at] = [index for index, request in enumerate(app.sim.requests) if is_summary(request)]
+    assert app.sim.requests[at + 1].last.text == "meanwhile"
+    assert "The summary." not in str(await app.events(session.id))
+
+
+async def test_compact_session_runs_at_the_next_boundary_or_as_a_maintenance_turn(app):
+    working(app, 4)
+    session = await app.session("long_output")
+    asked = await app.call("CompactSession", session_id=session.id)
+    assert (
+        await (await session.attach(asked.turn.id)).result()
+    ).stop_reason == pb.STOP_REASON_MAINTENANCE
+    assert app.sim.requests == []
+    await session.run("one")
+    asked = await app.call("CompactSession", session_id=session.id)
+    turn = await (await session.attach(asked.turn.id)).result()
+    assert (turn.stop_reason, turn.output, turn.charged_micros > 0) == (
+        pb.STOP_REASON_MAINTENANCE,
+        "",
+        True,
+    )
+    app.sim.script(STEP, STEP, Reply("Last. ", STEP.calls, gate=(gate := Gate())))
+    run = await session.start("two")
+    await gate.reached()
+    assert (await app.call("CompactSession", session_id=session.id)).turn.id == run.turn.id
+    gate.open()
+    assert (await run.result()).output == "Done"
+    assert [c.trigger for c in await compactions(app, turn)] == ["request"] * 2
+
+
+async def test_events_say_how_full_the_context_is_and_guidance_comes_once_per_mark(deploy):
+    app = await deploy(models={"sim": {"context_window": 10_000, "max_output_tokens": 100}})
+    counts = [1000, 6100, 6500, 8100, 8200]
+    script = [
+        Reply(calls=[Call("lookup", {"key": "a"})], usage=Tokens(count, 0)) for count in counts
+    ]
+    turn = await app.run(*script, "Done", tools=["lookup"], context_guidance=True)
+    measured = await app.events(turn.session_id, "context_measured")
+    assert [(m.used_tokens, m.context_window) for m in measured[:5]] == [
+        (n, 10_000) for n in counts
+    ]
+    tails = [request.last.text for request in app.sim.requests]
+    assert [("60%" in tail, "80%" in tail) for tail in tails if "full" in tail] == [
+        (True, False),
+        (False, True),
+    ]
+
+
+@st.composite
+def contexts(draw):
+    items = []
+    for calls in draw(st.lists(st.integers(-1, 3), min_size=1, max_size=20)):
+        text = (history.Text("x" * draw(st.integers(1, 2000))),)
+        asked = tuple(history.Call(f"{len(items)}.{n}", "f", "{}", "") for n in range(calls))
+        items.append(history.UserMessage(text) if calls < 0 else history.Step("", "", asked))
+        items += [history.ToolOutput(call.id, text) for call in asked]
+    return [history.Entry(position, "turn", item) for position, item in enumerate(items, 1)]
+
+
+@given(contexts(), st.integers(0, 10_000), st.integers(0, 4))
+def test_compaction_keeps_new_input_and_never_parts_a_call_from_its_result(entries, room, shrinks):
+    plan = compaction.split(entries, "turn", room, 0)
+    kept = [entry.item for entry in plan.kept]
+    calls = [call.id for item in kept if isinstance(item, history.Step) for call in item.calls]
+    assert calls == [item.call_id for item in kept if isinstance(item, history.ToolOutput)]
+    assert sorted([*plan.kept, *chain(*plan.dropped)], key=lambda e: e.position) == entries
+    assert not isinstance(entries[-1].item, history.UserMessage) or plan.kept[-1] == entries[-1]
+    assert (
+        not plan.dropped
+        or len(compaction.transcript(entries, plan, room, shrinks)) <= 4 * room + 50
+    )

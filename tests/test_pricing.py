@@ -1,0 +1,76 @@
+"""The arithmetic of prices and holds."""
+
+import math
+from decimal import Decimal
+from fractions import Fraction
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from turngate.contracts.money import METERS, Price, Tariff, Usage
+from turngate.rules import admission, pricing
+
+rates = st.fixed_dictionaries({meter: st.decimals(0, 500, places=6) for meter in METERS})
+prices = st.builds(Price, rates, st.dictionaries(st.integers(1, 10**6), rates, max_size=2))
+tariffs = st.builds(
+    Tariff, st.fixed_dictionaries({"": prices, "priority": prices}), st.decimals(0, 300, places=3)
+)
+usages = st.builds(Usage, **{meter: st.integers(0, 400_000) for meter in METERS})
+tiers = st.sampled_from(["", "priority"])
+
+
+@given(tariffs, usages, tiers)
+def test_a_charge_is_its_line_items_rounded_up_once(tariff, usage, tier):
+    bill = pricing.bill(tariff, usage, tier)
+    exact = sum(
+        quantity * Fraction(Decimal(pricing.plain(rate))) for _, quantity, rate in bill.lines
+    )
+    assert bill.charge_micros == math.ceil(exact)
+    assert bill.cost_micros == math.ceil(exact / (1 + Fraction(tariff.markup_percent) / 100))
+    assert {meter: quantity for meter, quantity, _ in bill.lines} == {
+        m: n for m in METERS if (n := getattr(usage, m))
+    }
+
+
+@given(tariffs, usages, tiers, st.booleans(), st.integers(0, 10**5), st.integers(0, 10**5))
+def test_no_call_within_its_bounds_costs_more_than_its_hold(
+    tariff, usage, tier, is_demoted, more_in, more_out
+):
+    bound = Usage(
+        usage.prompt_tokens + more_in,
+        web_searches=usage.web_searches,
+        generated_images=usage.generated_images,
+    )
+    hold = pricing.worst_charge(tariff, bound, tier).at(usage.output_tokens + more_out)
+    assert pricing.bill(tariff, usage, "" if is_demoted else tier).charge_micros <= hold
+
+
+budgets = st.builds(
+    admission.Budget,
+    st.just("b"),
+    st.sampled_from(["cost", "tokens"]),
+    st.integers(-10, 10**7),
+    st.integers(0, 10**6),
+)
+
+
+@given(
+    tariffs, st.integers(0, 10**4), st.lists(budgets, min_size=1, max_size=3), st.integers(1, 10**4)
+)
+def test_a_grant_is_the_most_that_every_budget_covers(tariff, prompt, budgets, most):
+    needs = {
+        "cost": pricing.worst_charge(tariff, Usage(prompt)),
+        "tokens": pricing.worst_tokens(tariff, Usage(prompt)),
+    }
+
+    def is_covered(cap):
+        return all(needs[budget.meter].at(cap) <= max(budget.room, 0) for budget in budgets)
+
+    verdict = admission.admit(budgets, needs, most, 256)
+    if isinstance(verdict, admission.Shortage):
+        assert is_covered(min(256, most)) == verdict.only_held
+        return
+    holds = {"cost": verdict.hold_micros, "tokens": verdict.hold_tokens}
+    assert all(holds[budget.meter] <= max(budget.room - budget.held, 0) for budget in budgets)
+    assert min(256, most) <= verdict.output_tokens <= most
+    assert verdict.output_tokens == most or not is_covered(verdict.output_tokens + 1)
