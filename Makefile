@@ -16,9 +16,13 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/python scripts/stubs.py --check
+	$(BIN)/python scripts/reference.py --check
 
 stubs: $(INSTALLED)
 	$(BIN)/python scripts/stubs.py
+
+docs: $(INSTALLED)
+	$(BIN)/python scripts/reference.py
 
 chaos: $(INSTALLED)
 	$(BIN)/pytest -q -s tests/test_chaos.py --patience 14400 -o faulthandler_timeout=0 \

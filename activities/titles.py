@@ -16,7 +16,10 @@ from ..db.transaction import Transaction, transaction
 from .model_calls import Call, single_prompt
 from .turn import ClaimedTurn
 
-_INSTRUCTIONS = "Write a title of at most six words for a conversation that begins as follows. Write only the title."
+_INSTRUCTIONS = (
+    "Write a title of at most six words for a conversation that begins as follows. "
+    "Write only the title."
+)
 _MAX_OUTPUT_TOKENS = 512
 
 

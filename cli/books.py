@@ -159,10 +159,11 @@ def delete_limit(account: str, limit_id: str) -> None:
 def list_sinks() -> None:
     sinks = _call(pb.ListSinksRequest()).sinks
     for sink in sinks:
+        state = f"{sink.lag_seconds:.0f} s behind, {sink.parked_count} parked"
         error = f"; failing with {sink.last_error}" if sink.last_error else ""
         print(
             printable(
-                f"{sink.name} ({sink.topic}): {sink.lag_seconds:.0f} s behind, {sink.parked_count} parked{error}"
+                f"{sink.name} ({sink.topic}): {state}{error}"
             )
         )
         for parked in sink.parked:

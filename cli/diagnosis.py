@@ -87,7 +87,8 @@ async def _provider(name: str, base_url: str) -> str:
         )
     except OSError as error:
         raise SetupError(
-            f"cannot connect to {url.hostname}:{port} ({type(error).__name__}); check providers.{name}.base_url"
+            f"cannot connect to {url.hostname}:{port} ({type(error).__name__}); "
+            f"check providers.{name}.base_url"
         ) from None
     writer.close()
     return f"{url.hostname}:{port} takes connections"

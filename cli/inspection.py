@@ -42,9 +42,11 @@ def _overview(timeline: Timeline) -> Iterator[str]:
     for time, text in sorted(_happenings(timeline), key=lambda happening: happening[0]):
         yield f"{(time - start).total_seconds():9.3f} s  {text}"
     for action in turn.pending_actions:
-        yield f"\npending: {action.id}, {pb.ActionKind.Name(action.kind)} for {action.call.name}, until {action.expire_time.ToJsonString()}"
+        kind, until = pb.ActionKind.Name(action.kind), action.expire_time.ToJsonString()
+        yield f"\npending: {action.id}, {kind} for {action.call.name}, until {until}"
     cost = sum(event.usage_recorded.cost_micros for event in timeline.records)
-    yield f"\n{tokens(turn.usage)}; charged {dollars(turn.charged_micros)}; its own calls cost {dollars(cost)}"
+    yield f"\n{tokens(turn.usage)}; charged {dollars(turn.charged_micros)}"
+    yield f"its own calls cost the operator {dollars(cost)}"
 
 
 def _happenings(timeline: Timeline) -> Iterator[tuple[datetime, str]]:
@@ -55,7 +57,8 @@ def _happenings(timeline: Timeline) -> Iterator[tuple[datetime, str]]:
         elif event.HasField("input_taken"):
             text = f"took input {event.input_taken.input_id}"
         elif event.HasField("output_discarded"):
-            text = f"discarded the output of {event.output_discarded.model_call_id} ({event.output_discarded.reason})"
+            void = event.output_discarded
+            text = f"discarded the output of {void.model_call_id} ({void.reason})"
         if text:
             yield event.time.ToDatetime(UTC), text
     names = {call.id: f"step {number}" for number, call in enumerate(_steps(timeline), 1)}
@@ -63,12 +66,14 @@ def _happenings(timeline: Timeline) -> Iterator[tuple[datetime, str]]:
         name = names.setdefault(call.id, call.terms.purpose)
         yield (
             call.time,
-            f"{name}: admitted {call.id} to {call.terms.model}, holding {dollars(call.hold_micros)}, on worker {call.worker_id}",
+            f"{name}: admitted {call.id} to {call.terms.model}, "
+            f"holding {dollars(call.hold_micros)}, on worker {call.worker_id}",
         )
     for billed in timeline.records:
         if billed.HasField("usage_recorded"):
             used = billed.usage_recorded
-            text = f"{names[used.model_call_id]}: {used.outcome}, {tokens(used.usage)}{' by estimate' * used.estimated}, charged {dollars(used.charged_micros)}"
+            text = f"{names[used.model_call_id]}: {used.outcome}, {tokens(used.usage)}"
+            text += f"{' by estimate' * used.estimated}, charged {dollars(used.charged_micros)}"
         else:
             fixed = billed.usage_corrected
             text = f"{names[fixed.model_call_id]}: corrected to {tokens(fixed.usage)}"

@@ -134,9 +134,10 @@ async def print_the_bill(admin):
     for event in (await admin.call(admin.billing.ListBillingEvents, request)).events:
         kind, used = event.WhichOneof("kind"), event.usage_recorded
         amount = getattr(getattr(event, kind), "amount_micros", -used.charged_micros)
+        money = f"{dollars(amount):>11}{dollars(event.balance_after_micros):>11}"
         about = f"{used.purpose} {used.outcome}, {tokens(used.usage)}" if used.purpose else ""
         print(
-            f"{event.account_sequence:2}  {kind:17}{dollars(amount):>11}{dollars(event.balance_after_micros):>11}  {about}"
+            f"{event.account_sequence:2}  {kind:17}{money}  {about}"
         )
 
 

@@ -13,9 +13,17 @@ PLANTS = [
     ("usage records", "UPDATE model_calls SET settle_time = NULL"),
     ("usage records", "DELETE FROM model_calls"),
     ("limit totals", "UPDATE spend SET cost = 0"),
-    ("ledger", "INSERT INTO ledger (account_id, sequence, id, time, kind, amount_micros, balance_after_micros, body) VALUES ('acme', 9, '', now(), '', 0, 0, '')"),
+    (
+        "ledger",
+        "INSERT INTO ledger (account_id, sequence, id, time, kind, amount_micros,"
+        " balance_after_micros, body) VALUES ('acme', 9, '', now(), '', 0, 0, '')",
+    ),
     ("event sequence", "DELETE FROM events WHERE sequence = 2"),
-    ("one ending", f"INSERT INTO events SELECT session_id, sequence + 1, turn_id, generation, time, false, body FROM events WHERE sequence = {LAST_EVENT}"),
+    (
+        "one ending",
+        f"INSERT INTO events SELECT session_id, sequence + 1, turn_id, generation, time, false, body"
+        f" FROM events WHERE sequence = {LAST_EVENT}",
+    ),
     ("fence", "UPDATE events SET generation = 0 WHERE is_delta"),
     ("fence", "UPDATE model_calls SET generation = 0"),
     ("tool results", "DELETE FROM history WHERE item->>'kind' = 'tool_output'"),
@@ -26,7 +34,9 @@ PLANTS = [
 
 
 async def a_turn_with_everything(app):
-    await app.closed(await app.run(Reply("Looking. ", [Call("screenshot")]), "Done", tools=["screenshot"]))
+    await app.closed(
+        await app.run(Reply("Looking. ", [Call("screenshot")]), "Done", tools=["screenshot"])
+    )
 
 
 @pytest.mark.parametrize(("check", "plant"), PLANTS, ids=[check for check, _ in PLANTS])
@@ -52,4 +62,6 @@ async def test_an_active_turn_without_a_workflow_is_named(deploy):
     run = await (await app.session()).start("go")
     assert await find_breaches(app.settings) == []
     await app.workflow(run.turn).terminate()
-    assert [(b.check, b.subject) for b in await find_breaches(app.settings, 0)] == [("workflow", run.turn.id)]
+    assert [(b.check, b.subject) for b in await find_breaches(app.settings, 0)] == [
+        ("workflow", run.turn.id)
+    ]

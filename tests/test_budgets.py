@@ -189,11 +189,7 @@ async def test_holds_make_a_limit_hard_under_concurrency(app):
         "ok", usage=Tokens(10, request.max_output_tokens), delay=0.02
     )
     runs = await asyncio.gather(*[(await app.session()).start("go", user="ada") for _ in range(12)])
-    await until(
-        lambda: app.sql(
-            "SELECT FROM turns HAVING bool_and(end_time IS NOT NULL OR coalesce(wait_line, '') = 'budget')"
-        )
-    )
+    await until(app.all_ended_or_short)
     [limit] = (await app.call("ListLimits")).limits
     assert (10_000 < limit.used <= 12_000, limit.held) == (True, 0)
     assert sum([(await app.turn(run.turn.id)).charged_micros for run in runs]) == limit.used
@@ -310,11 +306,7 @@ async def test_two_hundred_turns_on_three_workers_never_overspend_and_all_finish
         )
         sessions = await asyncio.gather(*(client.create_session() for _ in range(200)))
         runs = await asyncio.gather(*(session.start("go") for session in sessions))
-        await until(
-            lambda: app.sql(
-                "SELECT FROM turns HAVING bool_and(end_time IS NOT NULL OR coalesce(wait_line, '') = 'budget')"
-            )
-        )
+        await until(app.all_ended_or_short)
         billed_by_provider = sum(r.usage.input + 5 * r.usage.output for r in app.sim.requests)
         assert (
             25_000

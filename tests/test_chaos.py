@@ -25,31 +25,47 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
     async with PostgresProxy(app.env["TURNGATE_DATABASE_URL"]) as proxy, Receiver() as receiver:
         receiver.status = lambda event: 500 if len(receiver.attempts) % 50 == 0 else 204
         await app.reload(
-            providers={api: {"api": api, "base_url": app.sim.url, "progress_seconds": 2} for api in APIS},
-            models={api: model(provider=api, context_window=6000, max_output_tokens=300) for api in APIS},
+            providers={
+                api: {"api": api, "base_url": app.sim.url, "progress_seconds": 2} for api in APIS
+            },
+            models={
+                api: model(provider=api, context_window=6000, max_output_tokens=300) for api in APIS
+            },
             mcp={"remote": await http_server(app)},
             sinks={"books": receiver.sink()},
             turns={"attempt_timeout_seconds": 4, "drain_seconds": 1},
         )
         through_proxy = {"TURNGATE_DATABASE_URL": proxy.url, "TURNGATE_DATABASE_POOL_SIZE": "8"}
-        started = await asyncio.gather(*(app.spawn(role, **through_proxy) for role in ["api"] * 2 + ["worker"] * 3))
+        started = await asyncio.gather(
+            *(app.spawn(role, **through_proxy) for role in ["api"] * 2 + ["worker"] * 3)
+        )
         both = f"ipv4:{started[0].address},{started[1].address}"
         accounts = {
             "roomy": await app.new_account("roomy", 1000 * DOLLAR, markup_percent="7.5"),
             "tight": await app.new_account("tight", 60_000),
             "capped": await app.new_account("capped", 1000 * DOLLAR, max_concurrent_calls=3),
         }
-        clients = {name: app.connect(c.key, both, retry_seconds=300) for name, c in accounts.items()}
-        load, faults = Load(app, clients, seed, turns), Faults(app, proxy, started[:2], started[2:], seed)
+        clients = {
+            name: app.connect(c.key, both, retry_seconds=300) for name, c in accounts.items()
+        }
+        load, faults = (
+            Load(app, clients, seed, turns),
+            Faults(app, proxy, started[:2], started[2:], seed),
+        )
         app.sim.respond = load.respond
         async with asyncio.TaskGroup() as group:
             helpers = [group.create_task(load.top_up()), group.create_task(audit_meanwhile(app))]
-            await asyncio.gather(group.create_task(load.run()), group.create_task(faults.run(load, max(turns // 20, 10))))
+            await asyncio.gather(
+                group.create_task(load.run()),
+                group.create_task(faults.run(load, max(turns // 20, 10))),
+            )
             for helper in helpers:
                 helper.cancel()
         proxy.commits_to_lose = 0
         await until(lambda: app.sql("SELECT FROM accounts HAVING sum(open_calls) = 0"), seconds=120)
-        await until(lambda: app.sql("SELECT FROM sessions HAVING count(active_turn_id) = 0"), seconds=120)
+        await until(
+            lambda: app.sql("SELECT FROM sessions HAVING count(active_turn_id) = 0"), seconds=120
+        )
         assert await find_breaches(app.settings) == []
         endings = await judge_turns(app, load)
         calls = await judge_money(app, receiver)
@@ -75,8 +91,15 @@ async def judge_turns(app, load):
     assert load.turn_ids <= {row["id"] for row in rows}
     for row in rows:
         may_be_cancelled = row["id"] in load.cancelled or row["parent_turn_id"]
-        assert row["state"] == "completed" or (row["state"] == "cancelled" and may_be_cancelled), row
-    taken = Counter(row[0] for row in await app.sql("SELECT item->>'input_id' FROM history WHERE item->>'kind' = 'user'"))
+        assert row["state"] == "completed" or (row["state"] == "cancelled" and may_be_cancelled), (
+            row
+        )
+    taken = Counter(
+        row[0]
+        for row in await app.sql(
+            "SELECT item->>'input_id' FROM history WHERE item->>'kind' = 'user'"
+        )
+    )
     assert set(taken.values()) == {1}
     assert len(load.input_ids - set(taken)) <= len(load.cancelled)
     return Counter(row["state"] for row in rows)
@@ -86,7 +109,9 @@ async def judge_money(app, receiver):
     ledger = await app.billing()
     records = [event.usage_recorded for event in ledger if event.HasField("usage_recorded")]
     served = {request.response_id: request.usage for request in app.sim.requests}
-    reported = [record for record in records if record.provider_response_id and not record.estimated]
+    reported = [
+        record for record in records if record.provider_response_id and not record.estimated
+    ]
     assert len(served) <= len(records) == len(await app.sql("SELECT FROM model_calls"))
     assert len({record.provider_response_id for record in reported}) == len(reported)
     for record in reported:
@@ -94,13 +119,21 @@ async def judge_money(app, receiver):
         assert (record.usage.input_tokens, record.usage.output_tokens) == (used.input, used.output)
         assert record.cost_micros == used.input + 5 * used.output
     # What the provider billed and no record reports must have been estimated.
-    assert sum(map(bool, served.values())) - len(reported) <= sum(record.estimated for record in records)
-    assert not any(record.charged_micros for record in records if record.outcome in ("lost", "failed"))
+    assert sum(map(bool, served.values())) - len(reported) <= sum(
+        record.estimated for record in records
+    )
+    assert not any(
+        record.charged_micros for record in records if record.outcome in ("lost", "failed")
+    )
     assert min(event.balance_after_micros for event in ledger) >= 0
-    await until(lambda: len({event["id"] for event in receiver.accepted}) >= len(ledger), seconds=300)
+    await until(
+        lambda: len({event["id"] for event in receiver.accepted}) >= len(ledger), seconds=300
+    )
     for account in {event.account_id for event in ledger}:
         own = [event for event in ledger if event.account_id == account]
-        assert [e["id"] for e in receiver.events if e["subject"] == account] == [event.id for event in own]
+        assert [e["id"] for e in receiver.events if e["subject"] == account] == [
+            event.id for event in own
+        ]
         moved = sum(e.credit_granted.amount_micros - e.usage_recorded.charged_micros for e in own)
         assert (await app.account(account)).balance_micros == moved
     return Counter(record.outcome for record in records)
@@ -120,4 +153,9 @@ async def judge_streams_and_effects(app, load):
     [[fenced]] = await app.sql("SELECT count(*) FROM refused_writes")
     kinds = ("context_compacted", "delegated", "image_routed", "output_discarded")
     assert all(seen[kind] for kind in kinds)
-    return {"effects": len(ran), "fenced writes": fenced, "events": seen.total(), **{kind: seen[kind] for kind in kinds}}
+    return {
+        "effects": len(ran),
+        "fenced writes": fenced,
+        "events": seen.total(),
+        **{kind: seen[kind] for kind in kinds},
+    }

@@ -149,11 +149,8 @@ async def test_fan_out_is_bounded_and_children_spend_the_roots_ceiling(app):
     )
     session = await app.session(sub_agents=[sub("a")])
     run = await session.start("go", max_cost_micros=20_000)
-    await until(
-        lambda: app.sql(
-            "SELECT FROM turns WHERE parent_turn_id IS NOT NULL HAVING count(*) = 16 AND bool_and(end_time IS NOT NULL OR coalesce(wait_line, '') = 'budget')"
-        )
-    )
+    await app.waiting(run, pb.WAIT_REASON_DELEGATE)
+    await until(app.all_ended_or_short)
     assert 13_500 <= (await app.turn(run.turn.id)).charged_micros <= 20_000
     assert ("At most 16 delegates can work for you at once.", True) in await replies(
         app, session.id

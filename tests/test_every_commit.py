@@ -14,7 +14,9 @@ from turngate.db.transaction import Transaction
 from turngate.testing import Call, Reply, Tokens
 
 STEPS = [
-    Reply("Starting. ", [Call("screenshot"), Call("long_output", {"lines": 5000})], reasoning="Hm."),
+    Reply(
+        "Starting. ", [Call("screenshot"), Call("long_output", {"lines": 5000})], reasoning="Hm."
+    ),
     Reply(calls=[Call("lookup", {"key": "approved"})]),
     Reply(calls=[Call("memory_write", {"name": "n", "text": "t"}), Call("explode")]),
     Reply(calls=[Call("delegate", {"agent": "helper", "task": "help"})]),
@@ -31,8 +33,15 @@ def respond(request):
         return "Helped."
     called = [call.name for message in request.messages for call in message.calls]
     if "The summary." in request.messages[0].text:
-        return "Done" if "no answer in it" in request.last.text else Reply(reasoning="Only thoughts.")
-    return STEPS[next((n + 1 for n, step in enumerate(STEPS) if called and step.calls[-1].name == called[-1]), 0)]
+        return (
+            "Done" if "no answer in it" in request.last.text else Reply(reasoning="Only thoughts.")
+        )
+    return STEPS[
+        next(
+            (n + 1 for n, step in enumerate(STEPS) if called and step.calls[-1].name == called[-1]),
+            0,
+        )
+    ]
 
 
 class Saboteur:
@@ -68,28 +77,49 @@ async def story(app, saboteur, number):
     session = await app.client.create_session(
         instructions=f"run {number}.",
         agent=pb.Agent(sub_agents=[{"name": "helper"}]),
-        tools=["screenshot", "long_output", "memory_write", "explode", "sleep", "ask_user", pb.ToolRef(name="lookup", policy=pb.TOOL_POLICY_ASK)],
+        tools=[
+            "screenshot",
+            "long_output",
+            "memory_write",
+            "explode",
+            "sleep",
+            "ask_user",
+            pb.ToolRef(name="lookup", policy=pb.TOOL_POLICY_ASK),
+        ],
         on_approval=lambda action: True,
         on_question=lambda action: "yes",
     )
     saboteur.planned[session.id] = number
     turn = await session.run("go")
     records = [record for record in await app.usage() if record.root_turn_id == turn.id]
-    return re.sub(r"_[0-9a-f]{28}", "", str(await session.history())), len(records), saboteur.commits[turn.id]
+    return (
+        re.sub(r"_[0-9a-f]{28}", "", str(await session.history())),
+        len(records),
+        saboteur.commits[turn.id],
+    )
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("survivor", ["the next attempt", "the same attempt"])
 async def test_a_failure_at_any_commit_gives_the_same_history(deploy, monkeypatch, when, survivor):
-    idempotent = {name: {"idempotent": True} for name in ("screenshot", "long_output", "explode", "lookup")}
+    idempotent = {
+        name: {"idempotent": True} for name in ("screenshot", "long_output", "explode", "lookup")
+    }
     app = await deploy("anthropic", tools=idempotent, turns={"parallel_tools": 1})
     app.sim.respond = respond
     if survivor == "the next attempt":
         monkeypatch.setattr(fence, "PATIENCE_SECONDS", -1)
     saboteur = Saboteur(monkeypatch, when)
     history, calls, commits = await story(app, saboteur, 0)
-    assert commits > 25 and all(word in history for word in ("compaction_summary", "Helped.", "Done", "art"))
+    assert commits > 25 and all(
+        word in history for word in ("compaction_summary", "Helped.", "Done", "art")
+    )
     for first in range(1, commits + 1, 8):
         numbers = range(first, min(first + 8, commits + 1))
-        for other, other_calls, _ in await asyncio.gather(*(story(app, saboteur, n) for n in numbers)):
-            assert (other, other_calls - calls) in [(history, 0), (history, survivor == "the next attempt")]
+        for other, other_calls, _ in await asyncio.gather(
+            *(story(app, saboteur, n) for n in numbers)
+        ):
+            assert (other, other_calls - calls) in [
+                (history, 0),
+                (history, survivor == "the next attempt"),
+            ]

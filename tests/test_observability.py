@@ -11,7 +11,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from support.deployment import TESTS
 from support.receiver import SECRET, Receiver
-from support.waiting import seen
+from support.waiting import until
 from turngate.client import pb
 from turngate.testing import Call, Gate, Reply, Tokens
 from turngate.testing.stack import free_port
@@ -22,7 +22,10 @@ TRACE = "0af7651916cd43dd8448eb211c80319c"
 
 
 async def get(process, path):
-    async with aiohttp.ClientSession() as http, http.get(f"http://127.0.0.1:{process.ops_port}{path}") as response:
+    async with (
+        aiohttp.ClientSession() as http,
+        http.get(f"http://127.0.0.1:{process.ops_port}{path}") as response,
+    ):
         return await response.text()
 
 
@@ -33,7 +36,9 @@ async def test_one_trace_runs_from_the_caller_to_the_tool_without_content(deploy
         exported.add(request.match_info["signal"])
         if request.match_info["signal"] == "traces":
             batch = ExportTraceServiceRequest.FromString(await request.read())
-            spans.extend(s for r in batch.resource_spans for scope in r.scope_spans for s in scope.spans)
+            spans.extend(
+                s for r in batch.resource_spans for scope in r.scope_spans for s in scope.spans
+            )
         return web.Response()
 
     collector = web.Application()
@@ -42,12 +47,17 @@ async def test_one_trace_runs_from_the_caller_to_the_tool_without_content(deploy
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     app = await deploy(worker=False)
     endpoint = {"TURNGATE_OTLP_ENDPOINT": f"http://127.0.0.1:{runner.addresses[0][1]}"}
-    api, worker = await asyncio.gather(app.spawn("api", **endpoint), app.spawn("worker", **endpoint))
+    api, worker = await asyncio.gather(
+        app.spawn("api", **endpoint), app.spawn("worker", **endpoint)
+    )
     app.sim.script(Reply("private", [Call("explode")], usage=Tokens(12, 3)), "private")
     session = await app.session("explode")
     started = await app.connect(app.client.key, api.address).turns.StartTurn(
         pb.StartTurnRequest(session_id=session.id, input=[{"text": "private"}]),
-        metadata=[("authorization", f"Bearer {app.client.key}"), ("traceparent", f"00-{TRACE}-b7ad6b7169203331-01")],
+        metadata=[
+            ("authorization", f"Bearer {app.client.key}"),
+            ("traceparent", f"00-{TRACE}-b7ad6b7169203331-01"),
+        ],
     )
     await app.closed(started.turn)
     await asyncio.gather(*(asyncio.to_thread(process.stop) for process in (api, worker)))
@@ -55,41 +65,75 @@ async def test_one_trace_runs_from_the_caller_to_the_tool_without_content(deploy
     ours = {span.span_id: span for span in spans if span.trace_id.hex() == TRACE}
 
     def lineage(span):
-        return [*lineage(ours[span.parent_span_id]), span.name] if span.parent_span_id in ours else [span.name]
+        return (
+            [*lineage(ours[span.parent_span_id]), span.name]
+            if span.parent_span_id in ours
+            else [span.name]
+        )
 
     for name in ("admission", "chat sim", "execute_tool explode"):
         path = lineage(next(span for span in ours.values() if span.name == name))
-        assert (path[:2], path[-2]) == (["turngate.v1.TurnService/StartTurn", "StartWorkflow:Turn"], "attempt")
-    chat = {a.key: a.value for span in reversed(ours.values()) if span.name == "chat sim" for a in span.attributes}
-    assert (chat["gen_ai.usage.input_tokens"].int_value, chat["gen_ai.request.model"].string_value) == (12, "sim")
+        assert (path[:2], path[-2]) == (
+            ["turngate.v1.TurnService/StartTurn", "StartWorkflow:Turn"],
+            "attempt",
+        )
+    chat = {
+        a.key: a.value
+        for span in reversed(ours.values())
+        if span.name == "chat sim"
+        for a in span.attributes
+    }
+    assert (
+        chat["gen_ai.usage.input_tokens"].int_value,
+        chat["gen_ai.request.model"].string_value,
+    ) == (12, "sim")
     assert ("private" not in str(spans), exported) == (True, {"traces", "metrics"})
-    [line] = [record for record in map(json.loads, worker.log.read_text().splitlines()) if "tool" in record]
+    [line] = [
+        record
+        for record in map(json.loads, worker.log.read_text().splitlines())
+        if "tool" in record
+    ]
     assert (line["trace_id"], line["turn"], line["generation"]) == (TRACE, started.turn.id, 1)
 
 
 async def test_every_metric_that_the_dashboard_and_alerts_name_is_emitted(deploy, monkeypatch):
     monkeypatch.setenv("SINK_SECRET", SECRET)
     async with Receiver() as receiver:
-        app = await deploy(worker=False, turns={"attempt_timeout_seconds": 3}, sinks={"s": receiver.sink()})
+        app = await deploy(
+            worker=False, turns={"attempt_timeout_seconds": 3}, sinks={"s": receiver.sink()}
+        )
         api, doomed = await asyncio.gather(app.spawn("api"), app.spawn("worker"))
-        long = Reply(calls=[Call("long_output", {"lines": 300})], usage=Tokens(5000, 5, cache_read=5))
-        app.sim.script(Reply("lost", gate=(gate := Gate())), long, long, Reply("Late words", gate=(late := Gate(1))))
-        session = await app.connect(app.client.key, api.address).create_session(tools=["long_output"])
+        long = Reply(
+            calls=[Call("long_output", {"lines": 300})], usage=Tokens(1500, 5, cache_read=5)
+        )
+        app.sim.script(
+            Reply("lost", gate=(gate := Gate())),
+            long,
+            long,
+            Reply("Late words", gate=(late := Gate(1))),
+        )
+        session = await app.connect(app.client.key, api.address).create_session(
+            tools=["long_output"]
+        )
         run = await session.start("go")
         await gate.reached()
         await app.kill(doomed)
         worker = await app.spawn("worker")
-        await seen(run, "text_delta")
+        await late.reached()
         # Superseded without a notification, the attempt learns of it from the fence.
         await app.call("CompactSession", session_id=session.id)
         await app.sql("UPDATE turns SET generation = generation + 1")
         late.open()
         await run.result()
         tight = await app.new_account("tight", 1)
-        await app.waiting(await (await tight.create_session()).start("go"), pb.WAIT_REASON_BUDGET, tight)
+        await app.waiting(
+            await (await tight.create_session()).start("go"), pb.WAIT_REASON_BUDGET, tight
+        )
         rules = yaml.safe_load((INFRA / "alerts.yml").read_text())["groups"][0]["rules"]
         panels = json.loads((INFRA / "dashboard.json").read_text())["panels"]
-        queries = " ".join([*(rule["expr"] for rule in rules), *(t["expr"] for p in panels for t in p["targets"])])
+        queries = " ".join(
+            [*(rule["expr"] for rule in rules), *(t["expr"] for p in panels for t in p["targets"])]
+        )
         scraped = await get(worker, "/metrics") + await get(api, "/metrics")
     emitted = set(re.findall(r"^turngate_\w+", scraped, re.MULTILINE))
     assert set(re.findall(r"turngate_\w+", queries)) - emitted == set()
@@ -97,7 +141,13 @@ async def test_every_metric_that_the_dashboard_and_alerts_name_is_emitted(deploy
     runbook = (TESTS.parent / "docs" / "runbook.md").read_text()
     assert [rule["alert"] for rule in rules if f"## {rule['alert']}\n" not in runbook] == []
     _, timeline, _ = await app.cli("inspect", run.turn.workflow_id)
-    for line in ("completed (answered)", "step 1: lost", "step 2: admitted", "refused a late write", "compacted on request"):
+    for line in (
+        "completed (answered)",
+        "step 1: lost",
+        "step 2: admitted",
+        "refused a late write",
+        "compacted on request",
+    ):
         assert line in timeline
     _, shown, _ = await app.cli("inspect", run.turn.id, "--step", "3")
     assert shown.rstrip().endswith(app.sim.requests[2].last.text.rstrip())
@@ -113,7 +163,13 @@ async def test_doctor_names_each_broken_dependency_and_its_fix(app):
         "TURNGATE_S3_BUCKET": "no-such-bucket",
         "TURNGATE_ADMIN_KEY": "",
     }
-    (status, well, _), (failing, report, errors) = await asyncio.gather(app.cli("doctor"), app.cli("doctor", **broken))
+    (status, well, _), (failing, report, errors) = await asyncio.gather(
+        app.cli("doctor"), app.cli("doctor", **broken)
+    )
     assert (status, failing, errors) == (0, 1, ""), well
     failures = [line for line in report.splitlines() if line.startswith("FAIL")]
-    assert (len(failures), all("TURNGATE_" in line for line in failures), "hush" in report) == (4, True, False)
+    assert (len(failures), all("TURNGATE_" in line for line in failures), "hush" in report) == (
+        4,
+        True,
+        False,
+    )

@@ -7,13 +7,13 @@ from support.waiting import refused, seen, until
 from turngate.artifacts.bucket import key_of
 from turngate.client import Image, pb
 from turngate.contracts import limits
-from turngate.testing import Call, Fault, Gate, Reply
+from turngate.testing import Call, Fault, Gate, Reply, Tokens
 
 MEMORY = [{"name": "memory_read"}, {"name": "memory_write"}]
 
 
 async def use_memory(app, tool, arguments, client=None, **session):
-    app.sim.script(Reply(calls=[Call(f"memory_{tool}", arguments)]))
+    app.sim.script(Reply(calls=[Call(f"memory_{tool}", arguments)], usage=Tokens()))
     made = await app.call(
         "CreateSession", client, agent={"tools": MEMORY}, **{"workspace": "team"} | session
     )

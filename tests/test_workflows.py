@@ -46,16 +46,22 @@ def replay(request):
 
 @pytest.mark.parametrize("path", sorted(HISTORIES.glob("*.json")), ids=lambda path: path.stem)
 async def test_a_recorded_history_still_replays(path):
-    await Replayer(workflows=WORKFLOWS).replay_workflow(WorkflowHistory.from_json("id", path.read_text()))
+    await Replayer(workflows=WORKFLOWS).replay_workflow(
+        WorkflowHistory.from_json("id", path.read_text())
+    )
 
 
 async def details(app, turn):
-    return (await app.workflow(turn).query("__temporal_workflow_metadata", result_type=WorkflowMetadata)).current_details
+    return (
+        await app.workflow(turn).query("__temporal_workflow_metadata", result_type=WorkflowMetadata)
+    ).current_details
 
 
 async def asking(app):
     app.sim.script(ASK)
-    run = await (await app.session("ask_user", instructions="private orders")).start("private input")
+    run = await (await app.session("ask_user", instructions="private orders")).start(
+        "private input"
+    )
     return run, (await app.waiting(run, pb.WAIT_REASON_ACTION)).pending_actions[0]
 
 
@@ -80,7 +86,9 @@ async def test_a_waiting_turn_is_found_by_its_attributes_and_says_why_it_waits(a
     assert (await details(app, run.turn)).startswith("**Waiting** (action) for 1 action.")
     await app.call("ResolveAction", action_id=action.id, answer="private answer")
     assert await app.closed(run.turn) == "COMPLETED"
-    assert "TurngateWaitReason" not in [a.key.name for a in (await app.workflow(run.turn).describe()).typed_search_attributes]
+    assert "TurngateWaitReason" not in [
+        a.key.name for a in (await app.workflow(run.turn).describe()).typed_search_attributes
+    ]
     await replay("woken", app.workflow(run.turn))
 
 
@@ -96,7 +104,9 @@ async def test_a_failed_turn_is_a_failed_workflow_that_lists_its_attempts(app, r
     await replay("retried_and_failed", app.workflow(turn))
 
 
-async def test_outages_crashes_and_timeouts_lead_to_another_attempt(deploy, monkeypatch, logs, replay):
+async def test_outages_crashes_and_timeouts_lead_to_another_attempt(
+    deploy, monkeypatch, logs, replay
+):
     app = await deploy(turns={"attempt_timeout_seconds": 2})
     claim, beat = claims.claim, activity.heartbeat
     troubles = [ConnectionError(), ValueError("private"), None]
@@ -107,11 +117,16 @@ async def test_outages_crashes_and_timeouts_lead_to_another_attempt(deploy, monk
         return await claim(*arguments)
 
     monkeypatch.setattr(claims, "claim", troubled)
-    monkeypatch.setattr(activity, "heartbeat", lambda *said: len(app.sim.requests) > 1 and beat(*said))
+    monkeypatch.setattr(
+        activity, "heartbeat", lambda *said: len(app.sim.requests) > 1 and beat(*said)
+    )
     turn = await app.run(Reply("never", gate=Gate()), "Done")
     assert await app.closed(turn) == "COMPLETED"
     shown = await details(app, turn)
-    assert [text in shown for text in ("Postgres is unavailable", "crashed with ValueError", "went silent")] == [True] * 3
+    assert [
+        text in shown
+        for text in ("Postgres is unavailable", "crashed with ValueError", "went silent")
+    ] == [True] * 3
     await replay("recovered", app.workflow(turn))
     logs.clear()
 
@@ -125,7 +140,10 @@ async def test_a_cancel_from_either_side_cancels_turn_and_workflow(app, replay, 
         app.sim.script(Reply("private words", gate=Gate(1)))
         await seen(run := await (await app.session()).start("go"), "text_delta")
     await (run.cancel("private reason") if by == "api" else app.workflow(run.turn).cancel())
-    assert ((await run.wait()).state, await app.closed(run.turn)) == (pb.TURN_STATE_CANCELLED, "CANCELED")
+    assert ((await run.wait()).state, await app.closed(run.turn)) == (
+        pb.TURN_STATE_CANCELLED,
+        "CANCELED",
+    )
     await app.client.session(run.turn.session_id).run("next")
     await replay(f"cancelled_by_{by}_while_{state}", app.workflow(run.turn))
 
@@ -140,13 +158,20 @@ async def test_terminate_cancels_the_turn_and_frees_its_session(deploy, state):
         await seen(run := await (await app.session()).start("go"), "text_delta")
     await app.workflow(run.turn).terminate()
     assert (await app.client.session(run.turn.session_id).run("next")).output == "You said: next"
-    assert ((await run.wait()).cancel_reason, (await app.account()).held_micros) == ("its workflow was terminated", 0)
+    assert ((await run.wait()).cancel_reason, (await app.account()).held_micros) == (
+        "its workflow was terminated",
+        0,
+    )
 
 
 async def test_reset_goes_on_with_the_same_turn_and_repeats_nothing(app):
     async def reset():
         history = await app.workflow(run.turn).fetch_history()
-        first = next(e for e in history.events if e.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED)
+        first = next(
+            e
+            for e in history.events
+            if e.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED
+        )
         request = ResetWorkflowExecutionRequest(
             namespace=app.node.temporal.namespace,
             workflow_execution=WorkflowExecution(workflow_id=run.turn.workflow_id),
@@ -161,14 +186,27 @@ async def test_reset_goes_on_with_the_same_turn_and_repeats_nothing(app):
     turn = await run.result()
     await app.closed(turn)
     await reset()
-    assert (await app.closed(turn), await app.turn(turn.id), len(app.sim.requests)) == ("COMPLETED", turn, 2)
+    assert (await app.closed(turn), await app.turn(turn.id), len(app.sim.requests)) == (
+        "COMPLETED",
+        turn,
+        2,
+    )
 
 
 async def test_a_turn_that_waits_very_often_continues_as_new(app, replay):
-    turn = await app.run(*[Reply(calls=[Call("sleep", {"seconds": 0.03})])] * 52, "Rested", tools=["sleep"])
-    started = (await app.workflow_history(turn)).events[0].workflow_execution_started_event_attributes
+    turn = await app.run(
+        *[Reply(calls=[Call("sleep", {"seconds": 0.03})])] * 52, "Rested", tools=["sleep"]
+    )
+    started = (
+        (await app.workflow_history(turn)).events[0].workflow_execution_started_event_attributes
+    )
     assert (turn.output, bool(started.continued_execution_run_id)) == ("Rested", True)
-    await replay("continued_as_new", app.node.temporal.get_workflow_handle(turn.workflow_id, run_id=started.continued_execution_run_id))
+    await replay(
+        "continued_as_new",
+        app.node.temporal.get_workflow_handle(
+            turn.workflow_id, run_id=started.continued_execution_run_id
+        ),
+    )
 
 
 async def test_the_sweep_replays(app, replay):
@@ -187,5 +225,7 @@ async def test_migrate_says_exactly_what_to_register_where_it_lacks_the_right(ap
     monkeypatch.setattr(app.node.temporal, "create_schedule", denied)
     with pytest.raises(SetupError) as caught:
         await connection.register(app.node.temporal, "queue")
-    assert "search-attribute create --name TurngateMissing --type Keyword --namespace" in str(caught.value)
+    assert "search-attribute create --name TurngateMissing --type Keyword --namespace" in str(
+        caught.value
+    )
     assert "schedule create --schedule-id queue-sweep" in str(caught.value)

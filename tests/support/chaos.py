@@ -46,7 +46,9 @@ class Load:
         offered = [call for call in calls if call.name in request.tools]
         count = chance.choice([0, 0, 0, 1, 1, 2]) if offered else 0
         text = "some words of an answer"
-        return Reply(text, chance.choices(offered, k=count) if count else [], delay=0.02, fault=fault)
+        return Reply(
+            text, chance.choices(offered, k=count) if count else [], delay=0.02, fault=fault
+        )
 
     async def run(self):
         async with asyncio.TaskGroup() as group:
@@ -58,14 +60,22 @@ class Load:
             client = self.clients[chance.choice(ACCOUNTS)]
             ask = pb.ToolRef(name="whoami", policy=pb.TOOL_POLICY_ASK)
             helper = {"name": "helper", "agent": {"tools": [{"name": "effect"}], "max_steps": 3}}
-            tools = ["effect", "screenshot", "long_output", ask, *["remote"] * (chance.random() < 0.3)]
+            tools = [
+                "effect",
+                "screenshot",
+                "long_output",
+                ask,
+                *["remote"] * (chance.random() < 0.3),
+            ]
             session = await client.create_session(
                 agent=pb.Agent(model=chance.choice(APIS), sub_agents=[helper], max_steps=6),
                 tools=tools,
                 on_approval=lambda action: chance.random() < 0.7,
                 generate_title=chance.random() < 0.2,
             )
-            watcher = asyncio.create_task(self._watch(client, session.id, random.Random(chance.random())))
+            watcher = asyncio.create_task(
+                self._watch(client, session.id, random.Random(chance.random()))
+            )
             try:
                 for _ in range(min(chance.randint(1, 8), self.turns)):
                     if self.started < self.turns:
@@ -91,13 +101,18 @@ class Load:
     async def _turn(self, session, chance):
         self.started += 1
         run = await self._start(session)
-        meddling, after = chance.choice([None] * 7 + ["cancel", "steer", "steer"]), chance.randrange(3, 9)
+        meddling, after = (
+            chance.choice([None] * 7 + ["cancel", "steer", "steer"]),
+            chance.randrange(3, 9),
+        )
         async for _ in run:
             if (after := after - 1) == 0 and meddling == "cancel":
                 self.cancelled.add(run.turn.id)
                 await run.cancel()
             elif after == 0 and meddling == "steer":
-                await self._start(session, if_busy=pb.IF_BUSY_STEER, priority=chance.choice([1, 2, 3]))
+                await self._start(
+                    session, if_busy=pb.IF_BUSY_STEER, priority=chance.choice([1, 2, 3])
+                )
         self.ended += 1
         # Steering that came late has made a turn of its own.
         while active := (await session.get()).active_turn_id:
@@ -121,7 +136,10 @@ class Load:
         """The tight account gets just enough for a few calls whenever a turn is short."""
         while True:
             with suppress(*OUTAGES):
-                if await self.app.sql("SELECT FROM turns WHERE wait_line = 'budget' UNION SELECT FROM accounts WHERE balance_micros = 0"):
+                if await self.app.sql(
+                    "SELECT FROM turns WHERE wait_line = 'budget'"
+                    " UNION SELECT FROM accounts WHERE balance_micros = 0"
+                ):
                     await self.app.grant(60_000, "tight")
             await asyncio.sleep(0.2)
 
@@ -135,7 +153,11 @@ class Faults:
         self.injected = Counter()
 
     async def run(self, load, count):
-        kinds = [name for name in vars(Faults) if name.startswith(("kill", "freeze", "crash", "stop", "drop"))]
+        kinds = [
+            name
+            for name in vars(Faults)
+            if name.startswith(("kill", "freeze", "crash", "stop", "drop"))
+        ]
         plan = []
         while len(plan) < count:
             plan += self.chance.sample(kinds, len(kinds))

@@ -203,6 +203,13 @@ class Deployment:
     async def sql(self, query, *values):
         return await self.node.database.pool.fetch(query, *values)
 
+    async def all_ended_or_short(self):
+        """Every turn has ended, waits for more budget, or waits for delegates."""
+        return not await self.sql(
+            """SELECT FROM turns WHERE end_time IS NULL AND wait_line IS DISTINCT FROM 'budget'
+               AND wait_reason IS DISTINCT FROM 'delegate'"""
+        )
+
     def workflow(self, turn):
         return self.node.temporal.get_workflow_handle(turn.workflow_id)
 

@@ -28,9 +28,14 @@ class PostgresProxy:
 
     async def _serve(self, from_client, to_client):
         with suppress(OSError), closing(to_client):
-            from_server, to_server = await asyncio.open_connection(self._target.hostname, self._target.port)
+            from_server, to_server = await asyncio.open_connection(
+                self._target.hostname, self._target.port
+            )
             self._writers |= {to_client, to_server}
-            await asyncio.gather(self._pump(from_client, to_server, to_client), self._pump(from_server, to_client, None))
+            await asyncio.gather(
+                self._pump(from_client, to_server, to_client),
+                self._pump(from_server, to_client, None),
+            )
             self._writers -= {to_client, to_server}
 
     async def _pump(self, reader, writer, client):

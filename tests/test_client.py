@@ -1,0 +1,78 @@
+"""The Python client."""
+
+import asyncio
+import signal
+import subprocess
+import sys
+
+import pytest
+from pydantic import BaseModel
+
+from support.tools import picture
+from turngate.client import Client, Image, TurnFailed
+from turngate.testing import Call, Fault, Gate, Reply
+
+
+class Place(BaseModel):
+    city: str
+
+
+async def test_local_functions_run_as_caller_tools_once_each(app):
+    calls = []
+
+    def weather(place: Place, json: bool = False) -> dict:
+        """Get the weather."""
+        calls.append(place)
+        return {"city": place.city, "degrees": 14}
+
+    async def photo() -> Image:
+        return Image(picture())
+
+    def broken() -> str:
+        raise ValueError("out of order")
+
+    asked = [Call("weather", {"place": {"city": "Oslo"}}), Call("broken"), Call("photo")]
+    app.sim.script(Reply(calls=asked), "Done")
+    session = await app.client.create_session(functions=[weather, photo, broken])
+    turn = await session.run("go")
+    said, error, _, shown = app.sim.requests[1].messages[-4:]
+    assert (said.text, error.text) == ('{"city":"Oslo","degrees":14}', "Error: ValueError: out of order")
+    assert shown.images == [picture()]
+    assert (await (await session.attach(turn.id)).result(), calls) == (turn, [Place(city="Oslo")])
+
+
+async def test_the_sync_client_streams_answers_questions_and_raises_failures(app):
+    def use():
+        with Client(app.env["TURNGATE_ADDRESS"], app.client.key) as client:
+            session = client.create_session(tools=["ask_user"], on_question=lambda a: a.prompt[::-1])
+            app.sim.script(Reply(calls=[Call("ask_user", {"question": "Huh?"})]))
+            assert "".join(update.delta for update in session.start("go")) == "You said: ?huH"
+            app.sim.script('{"city": "Oslo"}', Fault("invalid"))
+            assert session.parse("where", Place) == Place(city="Oslo")
+            with pytest.raises(TurnFailed, match="provider_rejected"):
+                session.run("fail")
+            assert next(client.watch(session.id, 2)).sequence == 3
+
+    await asyncio.to_thread(use)
+
+
+async def test_streams_and_calls_survive_a_restart_of_the_api(app):
+    api = await app.spawn("api")
+    app.sim.script(Reply("Before and after", gate=(gate := Gate(1))))
+    session = await app.connect(app.client.key, api.address).create_session()
+    updates = []
+    async for update in await session.start("go"):
+        updates.append(update)
+        if update.delta == "Before ":
+            await asyncio.to_thread(api.stop, signal.SIGKILL)
+            gate.open()
+            restart = asyncio.gather(session.start("meanwhile"), asyncio.to_thread(api.start))
+    assert "".join(update.delta for update in updates) == "Before and after"
+    assert (await (await restart)[0].result()).output == "You said: meanwhile"
+
+
+@pytest.mark.parametrize(("module", "also"), [("turngate.client", ""), ("turngate.cli.main", "grpc pydantic")])
+def test_the_client_and_the_commands_load_no_server_dependency(module, also):
+    listing = subprocess.check_output([sys.executable, "-c", f"import sys, {module}; print(*sys.modules)"], text=True)
+    heavy = f"temporalio asyncpg sqlalchemy boto3 aiohttp mcp PIL opentelemetry jsonschema rattler {also}"
+    assert set(listing.split()) & set(heavy.split()) == set()

@@ -1,0 +1,62 @@
+"""`turngate dev`."""
+
+import asyncio
+import signal
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from support.deployment import clean_environ
+from support.tools import picture
+from support.waiting import seen, until
+from turngate.client import AsyncClient, Image, pb
+from turngate.contracts.errors import SetupError
+from turngate.testing import Call, DevServer, Reply, Simulator
+from turngate.testing.stack import Stack
+
+
+def family(server):
+    parent = psutil.Process(server._process.pid)
+    return [parent, *parent.children(recursive=True)]
+
+
+def survivors(processes):
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    return [process for process in processes if is_alive(process)]
+
+
+async def test_it_binds_loopback_leaves_nothing_and_an_approval_survives_its_restart(tmp_path):
+    with Simulator(Reply(calls=[Call("sleep", {"seconds": 0})])) as sim:
+        (config := tmp_path / "turngate.toml").write_text(sim.config())
+        server = DevServer(tmp_path / "a folder", config, environ=clean_environ())
+        with server:
+            async with AsyncClient(server.address, server.api_key) as client:
+                session = await client.create_session(tools=[pb.ToolRef(name="sleep", policy=pb.TOOL_POLICY_ASK)])
+                run = await session.start(["go", Image(picture())])
+                while not run.turn.pending_actions:
+                    await seen(run, "turn_changed")
+            processes, key = family(server), server.api_key
+            listening = [c.laddr.ip for p in survivors(processes) for c in p.net_connections() if c.status == "LISTEN"]
+            assert len(listening) > 10 and set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1"}
+            with pytest.raises(SetupError, match="in use"), Stack(tmp_path / "a folder"):
+                pass
+        assert survivors(processes) == []
+        with server:
+            async with AsyncClient(server.address, key) as client:
+                resumed = await client.session(session.id, on_approval=lambda _: True).attach(run.turn.id)
+                assert (await resumed.result()).output == "You said: Slept."
+            assert sim.requests[-1].messages[0].images == [picture()]
+            processes = family(server)
+            await asyncio.to_thread(server._process.stop, signal.SIGKILL)
+            await until(lambda: not survivors(processes))
+
+
+async def test_services_that_are_given_are_used_instead_of_started(app, tmp_path):
+    with DevServer(tmp_path / "data", app.config_file, "--no-worker", environ=app.environ()) as server:
+        assert len(family(server)) == 1
+        async with AsyncClient(server.address, server.api_key) as client:
+            assert (await (await client.create_session()).run("go")).output == "You said: go"
