@@ -25,7 +25,11 @@ async def compact(turn: ClaimedTurn, prompter: Prompter, trigger: Trigger) -> No
     if trigger != "threshold":
         # After an overflow the window is evidently smaller than was thought.
         room = min(room, fullness.size.tokens) >> max(tries.overflows - 1, 0)
-    plan = compaction.split(turn.context, turn.row.id, room - fullness.fixed, fullness.max_images)
+    estimated = fullness.fixed + sizes.estimate_tokens(turn.context, fullness.max_images)
+    density = fullness.size.tokens / estimated
+    plan = compaction.split(
+        turn.context, turn.row.id, room - fullness.fixed, fullness.max_images, density
+    )
     job = _Job(turn, trigger, fullness, plan)
     can_help = compaction.can_help(
         turn.context, turn.row.id, fullness.window - fullness.fixed, fullness.max_images

@@ -161,11 +161,7 @@ def list_sinks() -> None:
     for sink in sinks:
         state = f"{sink.lag_seconds:.0f} s behind, {sink.parked_count} parked"
         error = f"; failing with {sink.last_error}" if sink.last_error else ""
-        print(
-            printable(
-                f"{sink.name} ({sink.topic}): {state}{error}"
-            )
-        )
+        print(printable(f"{sink.name} ({sink.topic}): {state}{error}"))
         for parked in sink.parked:
             print(
                 printable(

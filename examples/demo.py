@@ -136,9 +136,7 @@ async def print_the_bill(admin):
         amount = getattr(getattr(event, kind), "amount_micros", -used.charged_micros)
         money = f"{dollars(amount):>11}{dollars(event.balance_after_micros):>11}"
         about = f"{used.purpose} {used.outcome}, {tokens(used.usage)}" if used.purpose else ""
-        print(
-            f"{event.account_sequence:2}  {kind:17}{money}  {about}"
-        )
+        print(f"{event.account_sequence:2}  {kind:17}{money}  {about}")
 
 
 def main():

@@ -47,6 +47,9 @@ class Catalog:
         self.default = config.default_model or only
         self._config = config
         self._resolved: dict[str, tuple[float, Model]] = {}
+        if not config.models:
+            # Any request may name a vendor's model, and none should wait for the catalog to load.
+            _look_up(VENDORS["openai"], "")
         for name in filter(None, [*self.names, config.default_model, config.title_model]):
             try:
                 self.find(name)

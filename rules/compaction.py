@@ -75,12 +75,19 @@ def can_help(entries: Sequence[Entry], turn_id: str, window: int, max_images: in
     return len(required) < len(entries) and estimate_tokens(required, max_images) < window
 
 
-def split(entries: Sequence[Entry], turn_id: str, room: int, max_images: int) -> Split:
-    """Keep unanswered input, then the recent units and newest user messages that fit."""
+def split(
+    entries: Sequence[Entry], turn_id: str, room: int, max_images: int, density: float = 1
+) -> Split:
+    """Keep unanswered input, then the recent units and newest user messages that fit.
+
+    `density` is the provider's count of the context over our estimate of it.
+    """
     units = _units(entries)
     required = unanswered(entries, turn_id)
     kept = {entry.position for entry in required}
     room = max(room - estimate_tokens(required, max_images), 0)
+    summary_tokens = max(int(room * SUMMARY_SHARE), 64)
+    room = int(room / max(density, 1))
     recent, for_users = room * RECENT_SHARE, room * USER_SHARE
     for unit in reversed(units):
         first = unit[0]
@@ -98,7 +105,7 @@ def split(entries: Sequence[Entry], turn_id: str, room: int, max_images: int) ->
     return Split(
         dropped=[unit for unit in units if unit[0].position not in kept],
         kept=[entry for unit in units if unit[0].position in kept for entry in unit],
-        summary_tokens=max(int(room * SUMMARY_SHARE), 64),
+        summary_tokens=summary_tokens,
     )
 
 

@@ -50,8 +50,16 @@ def settings_table(model, name=str):
         if not field.description:
             continue
         is_empty = field.default in (None, [], {})
-        default = "required" if field.is_required() else "" if is_empty else f"`{json.dumps(field.default)}`"
-        options = [v for form in schema[key].get("anyOf", [schema[key]]) for v in form.get("enum", ())]
+        default = (
+            "required"
+            if field.is_required()
+            else ""
+            if is_empty
+            else f"`{json.dumps(field.default)}`"
+        )
+        options = [
+            v for form in schema[key].get("anyOf", [schema[key]]) for v in form.get("enum", ())
+        ]
         choices = f" One of {', '.join(f'`{option}`' for option in options)}." if options else ""
         rows.append((f"`{name(key)}`", default, field.description + choices))
     return table(["Name", "Default", "Meaning"], rows)
@@ -74,7 +82,9 @@ def descriptors():
     with tempfile.NamedTemporaryFile() as out:
         flags = [f"-I{ROOT}/contracts/proto", "--include_source_info", f"-o{out.name}"]
         subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *flags, *protos], check=True)
-        return {Path(file.name).stem: file for file in FileDescriptorSet.FromString(out.read()).file}
+        return {
+            Path(file.name).stem: file for file in FileDescriptorSet.FromString(out.read()).file
+        }
 
 
 def type_of(field, message):
@@ -88,7 +98,10 @@ def type_of(field, message):
 
 
 def proto_sections(file):
-    comments = {tuple(at.path): " ".join(at.leading_comments.split()) for at in file.source_code_info.location}
+    comments = {
+        tuple(at.path): " ".join(at.leading_comments.split())
+        for at in file.source_code_info.location
+    }
 
     def section(path, heading, header, rows):
         rows = [(*row, comments.get((*path, 2, index), "")) for index, row in enumerate(rows)]
@@ -105,7 +118,9 @@ def proto_sections(file):
         fields = [(f"`{field.name}`", type_of(field, message)) for field in message.field]
         yield section((4, index), f"### {message.name}", ["Field", "Type"], fields)
     for index, enum in enumerate(file.enum_type):
-        yield section((5, index), f"### {enum.name}", ["Value"], [(f"`{v.name}`",) for v in enum.value])
+        yield section(
+            (5, index), f"### {enum.name}", ["Value"], [(f"`{v.name}`",) for v in enum.value]
+        )
 
 
 def pages():
@@ -114,11 +129,18 @@ def pages():
     intro = "Package `turngate.v1`. The `.proto` files are in `contracts/proto`.\n"
 
     def page(title, names):
-        return "\n".join([f"{GENERATED}# {title}\n\n{intro}", *(s for n in names for s in proto_sections(files[n]))])
+        return "\n".join(
+            [
+                f"{GENERATED}# {title}\n\n{intro}",
+                *(s for n in names for s in proto_sections(files[n])),
+            ]
+        )
 
     return {
         "api.md": page("API", first),
-        "events.md": page("Session events and billing events", [n for n in files if n not in first]),
+        "events.md": page(
+            "Session events and billing events", [n for n in files if n not in first]
+        ),
         "settings.md": settings_page(),
     }
 

@@ -18,13 +18,21 @@ from turngate.testing.stack import free_port
 
 
 async def test_run_streams_the_answer_and_ends_with_tokens_cost_and_a_link(app):
-    app.sim.script(Reply(calls=[Call("lookup", {"key": "a"})], usage=Tokens(10, 1)), Reply("Found it.", usage=Tokens(20, 2)))
+    app.sim.script(
+        Reply(calls=[Call("lookup", {"key": "a"})], usage=Tokens(10, 1)),
+        Reply("Found it.", usage=Tokens(20, 2)),
+    )
     status, answer, notes = await app.cli("run", "go", "--tool", "lookup")
     assert (status, answer) == (0, "Found it.\n")
     assert '[calling lookup {"key": "a"}]' in notes and "30 tokens in, 3 out, $0.000045" in notes
     assert "/workflows/turn%2Fturn_" in notes
-    _, printed, _ = await app.cli("run", "-", "--json", "--session", re.search(r"ses_\w+", notes)[0], stdin=b"piped")
-    assert (json.loads(printed)["output"], len(app.sim.requests[-1].messages)) == ("You said: piped", 5)
+    _, printed, _ = await app.cli(
+        "run", "-", "--json", "--session", re.search(r"ses_\w+", notes)[0], stdin=b"piped"
+    )
+    assert (json.loads(printed)["output"], len(app.sim.requests[-1].messages)) == (
+        "You said: piped",
+        5,
+    )
     app.sim.script(Fault("invalid"))
     status, _, notes = await app.cli("run", "go")
     assert (status, "failed as provider_rejected" in notes) == (1, True)
@@ -43,9 +51,16 @@ async def test_chat_asks_for_approval_steers_cancels_and_resumes(deploy):
 
     async def chat(*flags):
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
-        return await asyncio.create_subprocess_exec(sys.executable, "-m", "turngate", "chat", *flags, env=app.environ(), **streams)
+        return await asyncio.create_subprocess_exec(
+            sys.executable, "-m", "turngate", "chat", *flags, env=app.environ(), **streams
+        )
 
-    app.sim.script(Reply(calls=[Call("lookup", {"key": "a"})]), Reply("Slowly \x1b[2J done", gate=(gate := Gate(2))), "Steered", Reply("Endless talk", gate=Gate(1)))
+    app.sim.script(
+        Reply(calls=[Call("lookup", {"key": "a"})]),
+        Reply("Slowly \x1b[2J done", gate=(gate := Gate(2))),
+        "Steered",
+        Reply("Endless talk", gate=Gate(1)),
+    )
     process = await chat("--tool", "lookup")
     try:
         await expect("> ", "hello\n")
@@ -85,7 +100,11 @@ async def test_a_mistake_or_a_missing_service_gives_one_clear_line(app, tmp_path
         (["run", "hi", "--model", "nope"], {}, "unknown model 'nope'"),
         (["api"], {"TURNGATE_ADMIN_KEY": ""}, "TURNGATE_ADMIN_KEY is not set"),
         (["api"], {"TURNGATE_DATABASE_URL": unmigrated}, "run `turngate migrate`"),
-        (["api"], {"TURNGATE_DATABASE_URL": f"postgresql://u:p@{closed}/d"}, "cannot reach Postgres"),
+        (
+            ["api"],
+            {"TURNGATE_DATABASE_URL": f"postgresql://u:p@{closed}/d"},
+            "cannot reach Postgres",
+        ),
         (["worker"], {"TURNGATE_TEMPORAL_ADDRESS": closed}, "cannot reach Temporal"),
         (["worker", "--config", "tool.toml"], {}, "tools.x: cannot load nowhere:x"),
         (["migrate", "--config", "typo.toml"], {}, "turns.paralel_tools: unknown key"),
@@ -97,7 +116,10 @@ async def test_a_mistake_or_a_missing_service_gives_one_clear_line(app, tmp_path
 
 
 def test_configuration_from_a_windows_editor_reads_the_same_or_says_why_not(tmp_path):
-    text, path = 'default_model = "caf\xe9"\n[turns]\nparallel_tools = 2\n', tmp_path / "turngate.toml"
+    text, path = (
+        'default_model = "caf\xe9"\n[turns]\nparallel_tools = 2\n',
+        tmp_path / "turngate.toml",
+    )
     path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     config = load_config(path)
     assert (config.default_model, config.turns.parallel_tools) == ("caf\xe9", 2)

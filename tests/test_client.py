@@ -36,7 +36,10 @@ async def test_local_functions_run_as_caller_tools_once_each(app):
     session = await app.client.create_session(functions=[weather, photo, broken])
     turn = await session.run("go")
     said, error, _, shown = app.sim.requests[1].messages[-4:]
-    assert (said.text, error.text) == ('{"city":"Oslo","degrees":14}', "Error: ValueError: out of order")
+    assert (said.text, error.text) == (
+        '{"city":"Oslo","degrees":14}',
+        "Error: ValueError: out of order",
+    )
     assert shown.images == [picture()]
     assert (await (await session.attach(turn.id)).result(), calls) == (turn, [Place(city="Oslo")])
 
@@ -44,7 +47,9 @@ async def test_local_functions_run_as_caller_tools_once_each(app):
 async def test_the_sync_client_streams_answers_questions_and_raises_failures(app):
     def use():
         with Client(app.env["TURNGATE_ADDRESS"], app.client.key) as client:
-            session = client.create_session(tools=["ask_user"], on_question=lambda a: a.prompt[::-1])
+            session = client.create_session(
+                tools=["ask_user"], on_question=lambda a: a.prompt[::-1]
+            )
             app.sim.script(Reply(calls=[Call("ask_user", {"question": "Huh?"})]))
             assert "".join(update.delta for update in session.start("go")) == "You said: ?huH"
             app.sim.script('{"city": "Oslo"}', Fault("invalid"))
@@ -71,8 +76,12 @@ async def test_streams_and_calls_survive_a_restart_of_the_api(app):
     assert (await (await restart)[0].result()).output == "You said: meanwhile"
 
 
-@pytest.mark.parametrize(("module", "also"), [("turngate.client", ""), ("turngate.cli.main", "grpc pydantic")])
+@pytest.mark.parametrize(
+    ("module", "also"), [("turngate.client", ""), ("turngate.cli.main", "grpc pydantic")]
+)
 def test_the_client_and_the_commands_load_no_server_dependency(module, also):
-    listing = subprocess.check_output([sys.executable, "-c", f"import sys, {module}; print(*sys.modules)"], text=True)
+    listing = subprocess.check_output(
+        [sys.executable, "-c", f"import sys, {module}; print(*sys.modules)"], text=True
+    )
     heavy = f"temporalio asyncpg sqlalchemy boto3 aiohttp mcp PIL opentelemetry jsonschema rattler {also}"
     assert set(listing.split()) & set(heavy.split()) == set()

@@ -126,6 +126,13 @@ async def test_a_bad_summary_is_never_installed_and_old_steps_are_elided_instead
     assert app.sim.requests[-1].messages[0].text.endswith(compaction.ELIDED)
 
 
+async def test_the_providers_count_decides_even_where_it_is_far_above_our_estimate(app):
+    app.sim.respond = lambda request: "The summary." if is_summary(request) else "Done"
+    dense = Reply(calls=STEP.calls, usage=Tokens(95_000))
+    [done] = await compactions(app, await app.run(*[STEP] * 5, dense, tools=["long_output"]))
+    assert done.tokens_before > 95_000 > 2 * done.tokens_after
+
+
 async def test_a_transient_failure_of_the_summary_is_retried(deploy):
     app = await deploy(models=SMALL)
     answers = iter([Fault("overloaded"), "The summary."])

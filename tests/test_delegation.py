@@ -145,11 +145,12 @@ async def test_fan_out_is_bounded_and_children_spend_the_roots_ceiling(app):
     play(
         app,
         root=[Reply(calls=[delegate("a")] * 17, usage=Tokens()), "Done"],
-        a=[Reply("ok", usage=Tokens(0, 900))],
+        a=[Reply("ok", usage=Tokens(0, 900), gate=(gate := Gate()))],
     )
     session = await app.session(sub_agents=[sub("a")])
     run = await session.start("go", max_cost_micros=20_000)
     await app.waiting(run, pb.WAIT_REASON_DELEGATE)
+    gate.open()
     await until(app.all_ended_or_short)
     assert 13_500 <= (await app.turn(run.turn.id)).charged_micros <= 20_000
     assert ("At most 16 delegates can work for you at once.", True) in await replies(

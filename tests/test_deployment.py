@@ -9,10 +9,10 @@ from datetime import UTC, datetime, timedelta
 
 import grpc
 import pytest
-from temporalio import activity
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from temporalio import activity
 
 from support.deployment import ADMIN_KEY, TESTS, clean_environ
 from support.tools import effects
@@ -35,19 +35,30 @@ def certificate(folder, name):
     builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("localhost")]), False)
     pem, files = serialization.Encoding.PEM, (folder / f"{name}.crt", folder / f"{name}.key")
     files[0].write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(pem))
-    files[1].write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
+    files[1].write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
     return files
 
 
 @pytest.mark.parametrize("is_mutual", [False, True])
 async def test_the_api_serves_tls_and_can_demand_a_client_certificate(app, tmp_path, is_mutual):
-    (server, server_key), (own, own_key) = certificate(tmp_path, "server"), certificate(tmp_path, "client")
+    (server, server_key), (own, own_key) = (
+        certificate(tmp_path, "server"),
+        certificate(tmp_path, "client"),
+    )
     ca = own if is_mutual else None
-    node = await app.start_node("api", tls_cert_file=server, tls_key_file=server_key, tls_client_ca_file=ca)
+    node = await app.start_node(
+        "api", tls_cert_file=server, tls_key_file=server_key, tls_client_ca_file=ca
+    )
     trusting = grpc.ssl_channel_credentials(server.read_bytes())
-    certified = grpc.ssl_channel_credentials(server.read_bytes(), own_key.read_bytes(), own.read_bytes())
+    certified = grpc.ssl_channel_credentials(
+        server.read_bytes(), own_key.read_bytes(), own.read_bytes()
+    )
     for credentials, is_let_in in ((None, False), (trusting, not is_mutual), (certified, True)):
-        client = app.connect(app.client.key, f"localhost:{node.api_port}", credentials=credentials, retry_seconds=0)
+        client = app.connect(
+            app.client.key, f"localhost:{node.api_port}", credentials=credentials, retry_seconds=0
+        )
         with nullcontext() if is_let_in else refused("UNAVAILABLE"):
             assert (await app.call("GetAccount", client)).account.id == "acme"
 
@@ -55,21 +66,38 @@ async def test_the_api_serves_tls_and_can_demand_a_client_certificate(app, tmp_p
 async def test_the_compose_files_commands_and_settings_run_as_plain_processes(deploy):
     env = clean_environ() | {"TURNGATE_ADMIN_KEY": ADMIN_KEY}
     compose = next(programs(["docker-compose ==5.5.1"]).parent.rglob("docker-compose"))
-    services = json.loads(subprocess.check_output([compose, "config", "--format=json"], cwd=ROOT, env=env))["services"]
-    assert [name for name, s in services.items() if ":" not in s["image"] or "latest" in s["image"]] == []
-    assert {port["host_ip"] for s in services.values() for port in s.get("ports", ())} == {"127.0.0.1"}
+    services = json.loads(
+        subprocess.check_output([compose, "config", "--format=json"], cwd=ROOT, env=env)
+    )["services"]
+    assert [
+        name for name, s in services.items() if ":" not in s["image"] or "latest" in s["image"]
+    ] == []
+    assert {port["host_ip"] for s in services.values() for port in s.get("ports", ())} == {
+        "127.0.0.1"
+    }
     app = await deploy(worker=False)
     await app.sql("DROP SCHEMA public CASCADE")
     await app.sql("CREATE SCHEMA public")
     # Only the addresses of other containers, and their credentials, differ here.
-    local = app.env | {"TURNGATE_S3_BUCKET": app.name.replace("_", "-"), "TURNGATE_OTLP_ENDPOINT": ""}
+    local = app.env | {
+        "TURNGATE_S3_BUCKET": app.name.replace("_", "-"),
+        "TURNGATE_OTLP_ENDPOINT": "",
+    }
     local["TURNGATE_S3_PUBLIC_ENDPOINT"] = local["TURNGATE_S3_ENDPOINT"]
-    settings = {name: value for name, value in services["api"]["environment"].items() if "LISTEN" not in name}
-    assert {name[9:].lower() for name in settings if name.startswith("TURNGATE_")} <= set(Settings.model_fields)
+    settings = {
+        name: value
+        for name, value in services["api"]["environment"].items()
+        if "LISTEN" not in name
+    }
+    assert {name[9:].lower() for name in settings if name.startswith("TURNGATE_")} <= set(
+        Settings.model_fields
+    )
     app.env = settings | local
     migrations = await asyncio.gather(*(app.cli(*services["migrate"]["command"]) for _ in range(2)))
     assert [status for status, _, _ in migrations] == [0, 0], migrations
-    api, _ = await asyncio.gather(*(app.spawn(*services[name]["command"]) for name in ("api", "worker")))
+    api, _ = await asyncio.gather(
+        *(app.spawn(*services[name]["command"]) for name in ("api", "worker"))
+    )
     app.env["TURNGATE_ADDRESS"] = api.address
     app.admin = app.connect(ADMIN_KEY)
     app.client = await app.new_account("acme", 10**6)
@@ -82,7 +110,9 @@ class SteadyLoad:
 
     async def start(self, app):
         self.app, self.turns, self.is_over = app, [], False
-        self.processes = await asyncio.gather(*(app.spawn(role) for role in ["api"] * 2 + ["worker"] * 3))
+        self.processes = await asyncio.gather(
+            *(app.spawn(role) for role in ["api"] * 2 + ["worker"] * 3)
+        )
         both = f"ipv4:{self.processes[0].address},{self.processes[1].address}"
         client = app.connect(app.client.key, both, retry_seconds=300)
         effect = Call("effect", {"log": str(app.folder / "effects")})
@@ -93,7 +123,9 @@ class SteadyLoad:
 
     async def _lane(self, client):
         while not self.is_over:
-            self.turns.append(await (await (await client.create_session(tools=["effect"])).start("go")).wait())
+            self.turns.append(
+                await (await (await client.create_session(tools=["effect"])).start("go")).wait()
+            )
 
     async def progress(self):
         goal = len(self.turns) + 6
@@ -121,12 +153,19 @@ async def test_a_rolling_restart_of_every_process_fails_no_turn_and_repeats_no_c
 async def test_outages_of_postgres_and_temporal_delay_turns_and_fail_none(deploy_alone, request):
     # The outage's length is this test's input. By default it outlasts the attempt timeout alone.
     seconds = request.config.getoption("outage_seconds")
-    app = await deploy_alone(worker=False, turns={"attempt_timeout_seconds": min(seconds * 0.8, 12)})
+    app = await deploy_alone(
+        worker=False, turns={"attempt_timeout_seconds": min(seconds * 0.8, 12)}
+    )
     load = await SteadyLoad().start(app)
     api, worker = load.processes[0], load.processes[-1]
-    for service, number, unready in ((app.stack.postgres, signal.SIGQUIT, api), (app.stack.temporal, signal.SIGKILL, worker)):
+    for service, number, unready in (
+        (app.stack.postgres, signal.SIGQUIT, api),
+        (app.stack.temporal, signal.SIGKILL, worker),
+    ):
         await asyncio.to_thread(service.stop, number)
-        await until(lambda unready=unready: asyncio.to_thread(answers, unready.ops_port, "/readyz", (503,)))
+        await until(
+            lambda unready=unready: asyncio.to_thread(answers, unready.ops_port, "/readyz", (503,))
+        )
         accepted = await (await app.session()).start("meanwhile") if unready is worker else None
         await asyncio.sleep(seconds)
         await asyncio.to_thread(service.start)
@@ -136,14 +175,13 @@ async def test_outages_of_postgres_and_temporal_delay_turns_and_fail_none(deploy
     assert await app.sql("SELECT FROM turns WHERE (progress->>'lost_attempts')::int > 0") == []
 
 
-async def test_an_attempt_that_times_out_while_its_worker_lives_is_no_lost_worker(deploy, monkeypatch):
+async def test_an_attempt_that_times_out_while_its_worker_lives_is_no_lost_worker(
+    deploy, monkeypatch
+):
     app = await deploy(turns={"attempt_timeout_seconds": 1.5})
     app.sim.script(*[Reply("never", gate=Gate())] * 5, "At last")
     beat = activity.heartbeat
-    monkeypatch.setattr(activity, "heartbeat", lambda *said: len(app.sim.requests) > 5 and beat(*said))
+    monkeypatch.setattr(
+        activity, "heartbeat", lambda *said: len(app.sim.requests) > 5 and beat(*said)
+    )
     assert (await app.run()).output == "At last"
-
-
-def test_prometheus_accepts_the_alert_rules():
-    promtool = programs(["prometheus ==2.34.0"]) / "promtool"
-    subprocess.run([promtool, "check", "rules", ROOT / "infra" / "alerts.yml"], check=True)

@@ -35,19 +35,28 @@ async def test_it_binds_loopback_leaves_nothing_and_an_approval_survives_its_res
         server = DevServer(tmp_path / "a folder", config, environ=clean_environ())
         with server:
             async with AsyncClient(server.address, server.api_key) as client:
-                session = await client.create_session(tools=[pb.ToolRef(name="sleep", policy=pb.TOOL_POLICY_ASK)])
+                session = await client.create_session(
+                    tools=[pb.ToolRef(name="sleep", policy=pb.TOOL_POLICY_ASK)]
+                )
                 run = await session.start(["go", Image(picture())])
                 while not run.turn.pending_actions:
                     await seen(run, "turn_changed")
             processes, key = family(server), server.api_key
-            listening = [c.laddr.ip for p in survivors(processes) for c in p.net_connections() if c.status == "LISTEN"]
+            listening = [
+                c.laddr.ip
+                for p in survivors(processes)
+                for c in p.net_connections()
+                if c.status == "LISTEN"
+            ]
             assert len(listening) > 10 and set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1"}
             with pytest.raises(SetupError, match="in use"), Stack(tmp_path / "a folder"):
                 pass
         assert survivors(processes) == []
         with server:
             async with AsyncClient(server.address, key) as client:
-                resumed = await client.session(session.id, on_approval=lambda _: True).attach(run.turn.id)
+                resumed = await client.session(session.id, on_approval=lambda _: True).attach(
+                    run.turn.id
+                )
                 assert (await resumed.result()).output == "You said: Slept."
             assert sim.requests[-1].messages[0].images == [picture()]
             processes = family(server)
@@ -56,7 +65,9 @@ async def test_it_binds_loopback_leaves_nothing_and_an_approval_survives_its_res
 
 
 async def test_services_that_are_given_are_used_instead_of_started(app, tmp_path):
-    with DevServer(tmp_path / "data", app.config_file, "--no-worker", environ=app.environ()) as server:
+    with DevServer(
+        tmp_path / "data", app.config_file, "--no-worker", environ=app.environ()
+    ) as server:
         assert len(family(server)) == 1
         async with AsyncClient(server.address, server.api_key) as client:
             assert (await (await client.create_session()).run("go")).output == "You said: go"

@@ -11,7 +11,6 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from support.deployment import TESTS
 from support.receiver import SECRET, Receiver
-from support.waiting import until
 from turngate.client import pb
 from turngate.testing import Call, Gate, Reply, Tokens
 from turngate.testing.stack import free_port
@@ -112,6 +111,7 @@ async def test_every_metric_that_the_dashboard_and_alerts_name_is_emitted(deploy
             long,
             Reply("Late words", gate=(late := Gate(1))),
         )
+        app.sim.respond = lambda request: "Short."
         session = await app.connect(app.client.key, api.address).create_session(
             tools=["long_output"]
         )

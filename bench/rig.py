@@ -1,0 +1,167 @@
+"""The stack, the model and a Turngate at default settings, for benchmarks to measure."""
+
+import asyncio
+import os
+import secrets
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import asyncpg
+import psutil
+
+from turngate.cli.migration import prepare
+from turngate.client import AsyncClient, pb
+from turngate.contracts.settings import Settings
+from turngate.testing.processes import Process
+from turngate.testing.stack import Stack, answers, free_port
+
+BENCH = Path(__file__).resolve().parent
+REFERENCE, PACED = "3-200-0", "3-200-20"
+MODELS = [
+    REFERENCE,
+    PACED,
+    "1-200-20-clock",
+    "1-3-20-clock",
+    "1-120-1000",
+    "1-1-0",
+    "2-1-0",
+    "505-1-0",
+]
+
+
+def cpu_seconds(process):
+    """Of a process and all that it has started."""
+    root = psutil.Process(process.pid)
+    return sum(sum(member.cpu_times()[:4]) for member in (root, *root.children(recursive=True)))
+
+
+def percentile(values, rank):
+    return statistics.quantiles(values, n=100, method="inclusive")[rank - 1]
+
+
+async def timed(work):
+    started = time.perf_counter()
+    await work
+    return time.perf_counter() - started
+
+
+async def many(work, count, width):
+    """The seconds that each of `count` runs took, `width` at once."""
+    slots = asyncio.Semaphore(width)
+
+    async def one():
+        async with slots:
+            return await timed(work())
+
+    return await asyncio.gather(*(one() for _ in range(count)))
+
+
+@dataclass
+class Rig:
+    folder: Path
+    stack: Stack
+    provider_url: str
+
+    async def new_database(self):
+        server, name = self.stack.env["TURNGATE_DATABASE_URL"], f"bench_{secrets.token_hex(4)}"
+        connection = await asyncpg.connect(server)
+        await connection.execute(f"CREATE DATABASE {name}")
+        await connection.close()
+        return name, f"{server.rpartition('/')[0]}/{name}"
+
+
+@asynccontextmanager
+async def open_rig():
+    with (
+        tempfile.TemporaryDirectory(prefix="turngate-bench-") as name,
+        Stack(Path(name), {}) as stack,
+    ):
+        stack.start()
+        port = free_port()
+        command = [sys.executable, BENCH / "provider.py", str(port)]
+        provider = Process(
+            "the model", command, Path(name, "model.log"), lambda: answers(port, "/")
+        )
+        provider.start()
+        try:
+            yield Rig(Path(name), stack, f"http://127.0.0.1:{port}/v1")
+        finally:
+            provider.stop()
+
+
+class Turngate:
+    """One API process and one worker, on a database of their own."""
+
+    def __init__(self, rig):
+        self.rig = rig
+        self.workers = []
+
+    async def __aenter__(self):
+        name, url = await self.rig.new_database()
+        config = self.rig.folder / f"{name}.toml"
+        price = "context_window = 1000000\nprice = { input = 1, output = 5 }"
+        config.write_text(
+            f'[providers.bench]\napi = "openai-chat"\nbase_url = "{self.rig.provider_url}"\n'
+            '[tools.lookup]\nfunction = "reference_tool:lookup"\n'
+            + "".join(f'[models.{model}]\nprovider = "bench"\n{price}\n' for model in MODELS)
+        )
+        address, admin_key = f"127.0.0.1:{free_port()}", secrets.token_hex(16)
+        self.env = self.rig.stack.env | {
+            "TURNGATE_DATABASE_URL": url,
+            "TURNGATE_TEMPORAL_TASK_QUEUE": name,
+            "TURNGATE_CONFIG": str(config),
+            "TURNGATE_LISTEN": address,
+            "TURNGATE_ADMIN_KEY": admin_key,
+        }
+        await prepare(Settings.from_env(self.env), create_bucket=True)
+        self.api, _ = await asyncio.gather(self._spawn("api"), self.add_worker())
+        self.sql = await asyncpg.connect(url)
+        async with AsyncClient(address, admin_key) as admin:
+            account = {"account_id": "bench"}
+            await admin.call(admin.admin.CreateAccount, pb.CreateAccountRequest(**account))
+            await admin.call(
+                admin.admin.GrantCredit, pb.GrantCreditRequest(**account, amount_micros=10**15)
+            )
+            key = await admin.call(admin.admin.CreateApiKey, pb.CreateApiKeyRequest(**account))
+        self.client = AsyncClient(address, key.secret)
+        return self
+
+    async def __aexit__(self, *_):
+        await self.client.close()
+        await self.sql.close()
+        await asyncio.gather(*(asyncio.to_thread(p.stop) for p in (self.api, *self.workers)))
+
+    async def _spawn(self, role):
+        log = self.rig.folder / f"{role}-{secrets.token_hex(4)}.log"
+        env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(BENCH)} | self.env
+        command = [sys.executable, "-m", "turngate", role]
+        process = Process(role, command, log, lambda: '"ready"' in log.read_text(), env)
+        await asyncio.to_thread(process.start)
+        return process
+
+    async def add_worker(self):
+        self.workers.append(await self._spawn("worker"))
+
+    @property
+    def processes(self):
+        stack = self.rig.stack
+        services = {"Postgres": stack.postgres, "Temporal": stack.temporal, "S3": stack.s3}
+        return {"API": self.api, "worker": self.workers[0], **services}
+
+    async def turn(self, model=REFERENCE):
+        """A new session and one turn in it, with a watcher that reads every event."""
+        session = await self.client.create_session(model=model, tools=["lookup"])
+        turn = await session.run("go")
+        assert turn.output == "word " * int(model.split("-")[1]), turn
+
+    async def load(self, model, count, width):
+        return await many(lambda: self.turn(model), count, width)
+
+    async def latency(self, count=30):
+        """Of the reference turn alone, at the median, in milliseconds."""
+        return 1000 * statistics.median((await self.load(REFERENCE, count + 3, 1))[3:])

@@ -1,0 +1,202 @@
+"""What the manual and `examples/` show really runs."""
+
+import asyncio
+import re
+import shutil
+import sys
+import tomllib
+from pathlib import Path
+from urllib.parse import parse_qs
+
+import pytest
+from aiohttp import web
+
+from support.deployment import TESTS, clean_environ
+from support.mcp import stdio_server
+from support.waiting import until
+from turngate.contracts.config import Config, load_config
+from turngate.contracts.errors import FailureCode
+from turngate.providers.catalog import Catalog
+from turngate.testing import Call, Reply, Tokens
+from turngate.testing.install import programs
+from turngate.testing.processes import Process
+
+ROOT = TESTS.parent
+EXAMPLES = ROOT / "examples"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+async def output_of(*command, env, cwd, stdin=b""):
+    pipe = asyncio.subprocess.PIPE
+    child = await asyncio.create_subprocess_exec(
+        *command, stdin=pipe, stdout=pipe, stderr=pipe, env=env, cwd=cwd
+    )
+    out, errors = await child.communicate(stdin)
+    assert child.returncode == 0, (out + errors).decode()
+    return out.decode()
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python")], ids=lambda page: page.name
+)
+async def test_the_manuals_python_runs(app, page):
+    app.sim.respond = lambda request: (
+        '{"name": "Oslo"}' if "JSON" in request.instructions else "Fine."
+    )
+    await app.run()
+    await output_of(
+        sys.executable, "-c", "\n".join(blocks(page, "python")), env=app.environ(), cwd=app.folder
+    )
+
+
+async def test_the_manuals_commands_run(app):
+    [billing], [grpcurl] = (
+        blocks(ROOT / "docs/billing.md", "sh"),
+        blocks(ROOT / "docs/backend.md", "sh"),
+    )
+    env = app.environ()
+    env["PATH"] = f"{Path(sys.executable).parent}:{programs(['grpcurl ==1.9.3'])}:{env['PATH']}"
+    assert '"name": "sim"' in await output_of(
+        "sh", "-ec", billing + grpcurl, env=env, cwd=app.folder
+    )
+
+
+async def test_the_manuals_test_passes_with_the_shipped_fixtures(tmp_path):
+    (tmp_path / "test_mine.py").write_text(*blocks(ROOT / "docs/backend.md", "py"))
+    assert "1 passed" in await output_of(
+        sys.executable, "-m", "pytest", "-q", env=clean_environ(), cwd=tmp_path
+    )
+
+
+def test_configurations_links_and_failure_codes_are_right():
+    for page in PAGES:
+        for text in blocks(page, "toml"):
+            Catalog(Config.model_validate(tomllib.loads(text)))
+        for target in re.findall(r"\]\((?!https)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
+    for path in [*EXAMPLES.glob("*/turngate.toml"), ROOT / "infra" / "turngate.toml"]:
+        Catalog(load_config(path))
+    listed = re.findall(
+        r"^\| `([a-z_]+)` \| (Yes|No) ",
+        (ROOT / "docs/reference/errors.md").read_text(),
+        re.MULTILINE,
+    )
+    assert dict(listed) == {code.value: "Yes" if code.retryable else "No" for code in FailureCode}
+
+
+async def test_the_demo_runs(tmp_path):
+    shown = await output_of(
+        "sh",
+        "-c",
+        f"'{sys.executable}' '{EXAMPLES}/demo.py' 2>&1",
+        env=clean_environ(),
+        cwd=tmp_path,
+    )
+    for expected in (
+        "is simulated",
+        "back from S3",
+        "void (attempt_lost)",
+        "compacted on request",
+        "waiting (budget)",
+        "step lost",
+    ):
+        assert expected in shown
+
+
+async def test_the_support_agent_refunds_after_approval(deploy, monkeypatch):
+    monkeypatch.syspath_prepend(folder := EXAMPLES / "support_agent")
+    app = await deploy(tools=tomllib.loads((folder / "turngate.toml").read_text())["tools"])
+    app.sim.script(Reply(calls=[Call("refund", {"order_id": "A-1001", "cents": 4900})]))
+    said = await output_of(
+        sys.executable,
+        folder / "agent.py",
+        "Broken.",
+        env=app.environ(),
+        cwd=app.folder,
+        stdin=b"y\n",
+    )
+    assert "Refunded 4900 cents under key call_" in said
+
+
+async def test_the_browser_agent_saves_its_screenshots(deploy):
+    """The tests' MCP server stands in for Playwright's, which needs a browser."""
+    app = await deploy(mcp={"browser": stdio_server()})
+    app.sim.script(Reply(calls=[Call("photo")]))
+    await output_of(
+        sys.executable,
+        EXAMPLES / "browser/agent.py",
+        "about:blank",
+        env=app.environ(),
+        cwd=app.folder,
+    )
+    assert (
+        [path.read_bytes() for path in app.folder.glob("art_*.png")]
+        == app.sim.requests[1].last.images
+        != []
+    )
+
+
+async def test_the_stripe_consumer_sends_each_charge_and_survives_a_lost_cursor(app):
+    received, repeats = {}, []
+
+    async def meter_event(request):
+        form = {name: value for name, [value] in parse_qs(await request.text()).items()}
+        if received.setdefault(form["identifier"], form) is form:
+            return web.json_response({"object": "billing.meter_event"})
+        repeats.append(form)
+        error = {
+            "type": "invalid_request_error",
+            "message": "An event already exists with identifier",
+        }
+        return web.json_response({"error": error}, status=400)
+
+    stripe = web.Application()
+    stripe.add_routes([web.post("/v1/billing/meter_events", meter_event)])
+    await (runner := web.AppRunner(stripe, shutdown_timeout=0.01)).setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    env = app.environ(
+        STRIPE_API_KEY="sk_test", STRIPE_API_BASE=f"http://127.0.0.1:{runner.addresses[0][1]}"
+    )
+    cursor = app.folder / "stripe.cursor"
+    consumer = Process(
+        "consumer",
+        [sys.executable, EXAMPLES / "stripe_meters.py", cursor],
+        app.folder / "log",
+        env=env,
+    )
+    app.processes.append(consumer)
+    for micros in (7, 9):
+        await app.run(Reply("ok", usage=Tokens(micros)))
+        consumer.start()
+        await until(cursor.exists)
+        await app.kill(consumer)
+        cursor.unlink()
+    await runner.cleanup()
+    charges = [event for event in await app.billing() if event.HasField("usage_recorded")]
+    assert [(f["identifier"], f["timestamp"]) for f in received.values()] == [
+        (e.id, str(e.time.seconds)) for e in charges
+    ]
+    assert [(f["payload[stripe_customer_id]"], f["payload[value]"]) for f in received.values()] == [
+        ("acme", "7"),
+        ("acme", "9"),
+    ]
+    assert repeats == list(received.values())[:1]
+
+
+async def test_a_node_client_generated_from_the_protos_runs_a_turn(app, tmp_path):
+    shutil.copytree(ROOT / "contracts/proto", tmp_path / "contracts/proto")
+    shutil.copytree(
+        EXAMPLES / "node",
+        folder := tmp_path / "examples/node",
+        ignore=shutil.ignore_patterns("node_modules"),
+    )
+    env = app.environ()
+    env["PATH"] = f"{programs(['nodejs 22.*'])}:{env['PATH']}"
+    script = (
+        "npm install --silent --no-audit --no-fund && npm run --silent generate && node turn.js hi"
+    )
+    assert await output_of("sh", "-c", script, env=env, cwd=folder) == "You said: hi\n"
