@@ -163,7 +163,7 @@ def _outcome(row: TurnRow) -> Outcome:
         case State.COMPLETED:
             return Outcome("completed", row.stop_reason or "")
         case State.FAILED:
-            return Outcome("failed", row.failure_code or "", f"see `turngate inspect {row.id}`")
+            return Outcome("failed", row.failure_code or "")
         case State.CANCELLED:
             return Outcome("cancelled")
     assert row.wait_reason and row.wait_until

@@ -47,7 +47,7 @@ def status(turn: pb.Turn) -> str:
     state = word(pb.TurnState.Name(turn.state), "TURN_STATE_")
     if turn.wait_reason:
         reason = word(pb.WaitReason.Name(turn.wait_reason), "WAIT_REASON_")
-        return f"waiting ({reason}) for {turn.wait_detail}"
+        return f"waiting on {reason} ({turn.wait_detail})"
     if turn.failure.code:
         return f"failed as {turn.failure.code}: {turn.failure.message}"
     why = (

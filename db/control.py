@@ -142,7 +142,7 @@ async def pause_turn(database: Database, account_id: str, turn_id: str, seconds:
         turn = await tx.turn(turn_id, account_id)
         if turn.state.is_final or tx.session_of(turn).active_turn_id != turn.id:
             raise WrongState(f"turn {turn.id} is {turn.state}, and cannot be paused")
-        wait = Wait(WaitReason.PAUSED, tx.now + timedelta(seconds=seconds), "ResumeTurn")
+        wait = Wait(WaitReason.PAUSED, tx.now + timedelta(seconds=seconds), "until ResumeTurn")
         async for member in _active_tree(tx, turn):
             if member.wait_reason is not WaitReason.PAUSED:
                 await endings.supersede(tx, member, "paused", "cut", keep_text=False)

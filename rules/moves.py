@@ -102,6 +102,8 @@ def next_move(progress: Progress, now: datetime) -> Move:
 def _wait_for(receipts: list[Receipt]) -> Wait:
     states = [receipt.state for receipt in receipts]
     present = [state for state in _WAITS if state in states]
-    detail = ", ".join(f"{states.count(s)} {s}{'s' * (states.count(s) > 1)}" for s in present)
+    detail = ", ".join(
+        f"{states.count(s)} {s}{'s' * (states.count(s) > 1)} pending" for s in present
+    )
     until = min(receipt.deadline for receipt in receipts if receipt.deadline)
     return Wait(_WAITS[present[0]], until, detail)

@@ -52,7 +52,7 @@ def retry_wait(failure: ProviderFailure, failures: int, clock: Clock) -> Wait:
     delay = backoff(first_delay, failures, clock.jitter) * clock.unit_seconds
     if failure.retry_after is not None:
         delay = min(failure.retry_after, LONGEST_RETRY_AFTER) + clock.jitter * clock.unit_seconds
-    detail = f"retry {failures + 1} after a provider failure ({failure.kind})"
+    detail = f"provider failure {failures + 1}: {failure.kind}"
     return Wait(WaitReason.RETRY, clock.now + timedelta(seconds=delay), detail)
 
 

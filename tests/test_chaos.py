@@ -73,7 +73,8 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
         await app.stop_processes()
     print(
         f"\nseed {seed}: {load.ended} turns in {time.monotonic() - began:.0f} s, ending as {dict(endings)}; "
-        f"{sum(faults.injected.values())} faults {dict(faults.injected)} and {load.provider_faults} of the provider; "
+        f"{sum(faults.injected.values())} faults {dict(faults.injected)} "
+        f"and {load.provider_faults} of the provider; "
         f"model calls {dict(calls)}; {dict(done)}"
     )
 

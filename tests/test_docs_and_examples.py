@@ -101,7 +101,7 @@ async def test_the_demo_runs(tmp_path):
         "back from S3",
         "void (attempt_lost)",
         "compacted on request",
-        "waiting (budget)",
+        "waiting on budget",
         "step lost",
     ):
         assert expected in shown

@@ -34,10 +34,10 @@ def replay(request):
         history = await handle.fetch_history()
         await Replayer(workflows=WORKFLOWS).replay_workflow(history)
         payloads = b"".join(event.SerializeToString() for event in history.events)
-        assert b"private" not in payloads
+        assert b"private" not in payloads and b".py" not in payloads
         path = HISTORIES / f"{name}.json"
         if request.config.getoption("record_histories") and not path.exists():
-            anonymous = history.to_json().replace(socket.gethostname(), "host")
+            anonymous = history.to_json().replace(f"@{socket.gethostname()}", "@host")
             path.write_text(json.dumps(json.loads(anonymous), separators=(",", ":")) + "\n")
         assert path.exists(), "record it with --record-histories"
 
@@ -83,7 +83,7 @@ async def test_a_waiting_turn_is_found_by_its_attributes_and_says_why_it_waits(a
         return (await app.node.temporal.count_workflows(query)).count
 
     await until(found)
-    assert (await details(app, run.turn)).startswith("**Waiting** (action) for 1 action.")
+    assert (await details(app, run.turn)).startswith("**Waiting** on action (1 action pending).")
     await app.call("ResolveAction", action_id=action.id, answer="private answer")
     assert await app.closed(run.turn) == "COMPLETED"
     assert "TurngateWaitReason" not in [
@@ -98,7 +98,7 @@ async def test_a_failed_turn_is_a_failed_workflow_that_lists_its_attempts(app, r
         await app.workflow(turn).result()
     assert caught.value.cause.type == "provider_rejected"
     assert (await details(app, turn)).splitlines()[2:] == [
-        "- Attempt 1: waiting (retry) for retry 1 after a provider failure (overloaded)",
+        "- Attempt 1: waiting on retry (provider failure 1: overloaded)",
         "- Attempt 2: failed (provider_rejected)",
     ]
     await replay("retried_and_failed", app.workflow(turn))

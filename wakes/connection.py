@@ -6,6 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from temporalio.api.enums.v1 import IndexedValueType
+from temporalio.api.failure.v1 import Failure
 from temporalio.api.operatorservice.v1 import (
     AddSearchAttributesRequest,
     ListSearchAttributesRequest,
@@ -19,6 +20,7 @@ from temporalio.client import (
     ScheduleSpec,
 )
 from temporalio.contrib.opentelemetry import TracingInterceptor
+from temporalio.converter import DataConverter, DefaultFailureConverter, PayloadConverter
 from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 
 from ..contracts.errors import SetupError
@@ -27,6 +29,16 @@ from ..contracts.temporal import SEARCH_ATTRIBUTES, SWEEP_WORKFLOW
 
 _NO_RIGHT = (RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNIMPLEMENTED)
 _SWEEP_MINUTES = 10
+
+
+class _WithoutStackTraces(DefaultFailureConverter):
+    """In the UI a stack trace would bury the failure's code. Workers log the ones that matter."""
+
+    def to_failure(
+        self, exception: BaseException, payload_converter: PayloadConverter, failure: Failure
+    ) -> None:
+        super().to_failure(exception, payload_converter, failure)
+        failure.ClearField("stack_trace")
 
 
 def _read(path: Path | None) -> bytes | None:
@@ -47,6 +59,7 @@ async def connect(settings: Settings, *, lazy: bool = False) -> Client:
             api_key=api_key.get_secret_value() if api_key else None,
             tls=tls if settings.temporal_tls or api_key or any(files) else False,
             interceptors=[TracingInterceptor()] if settings.otlp_endpoint else [],
+            data_converter=DataConverter(failure_converter_class=_WithoutStackTraces),
             lazy=lazy,
         )
     except (RuntimeError, ValueError):

@@ -23,8 +23,9 @@ _LONGEST_ATTEMPT = timedelta(days=30)
 def _in_words(outcome: Outcome) -> str:
     if outcome.kind in ("again", "outage"):
         return outcome.reason
-    said = f"{outcome.kind} ({outcome.reason})" if outcome.reason else outcome.kind
-    return f"{said} for {outcome.detail}" if outcome.kind == "waiting" else said
+    if outcome.kind == "waiting":
+        return f"waiting on {outcome.reason} ({outcome.detail})"
+    return f"{outcome.kind} ({outcome.reason})" if outcome.reason else outcome.kind
 
 
 @workflow.defn(name=temporal.TURN_WORKFLOW)
@@ -63,7 +64,7 @@ class TurnWorkflow:
         if ending.kind == "cancelled" and self._is_cancel_requested:
             raise asyncio.CancelledError
         kind = ending.reason or ending.kind
-        raise ApplicationError(ending.detail or kind, type=kind, non_retryable=True)
+        raise ApplicationError(kind, type=kind, non_retryable=True)
 
     async def _run_attempts(self, args: TurnArgs) -> Outcome | TurnArgs:
         """The turn's ending, or the arguments of a new run that will carry on."""
@@ -104,7 +105,7 @@ class TurnWorkflow:
             )
         except ActivityError as error:
             if isinstance(error.cause, ActivityTimeout):
-                return Outcome("outage", f"its worker `{error.identity}` went silent"), "timeout"
+                return Outcome("outage", "its worker went silent"), "timeout"
             cause = error.cause.type if isinstance(error.cause, ApplicationError) else "an error"
             return Outcome("outage", f"crashed with {cause}; see the worker's log"), "error"
         return outcome, ""
@@ -112,7 +113,7 @@ class TurnWorkflow:
     async def _wait(self, outcome: Outcome, saw_cancel: bool) -> None:
         until = workflow.now() + timedelta(seconds=outcome.seconds)
         self._show(
-            f"**Waiting** ({outcome.reason}) for {outcome.detail}. "
+            f"**Waiting** on {outcome.reason} ({outcome.detail}). "
             f"It looks again by {until:%Y-%m-%d %H:%M:%S} UTC."
         )
         workflow.upsert_search_attributes([temporal.WAIT_REASON.value_set(outcome.reason)])
