@@ -40,8 +40,8 @@ async def work_on(turn: ClaimedTurn) -> None:
     prompter = Prompter(turn)
     while turn.work and not turn.is_draining():
         match turn.work:
-            case RunTools(receipts):
-                await run_tools(turn, receipts)
+            case RunTools():
+                await run_tools(turn)
             case Compact(trigger):
                 await compact(turn, prompter, trigger)
             case CallModel() if await prompter.needs_compaction():

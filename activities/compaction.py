@@ -5,7 +5,7 @@ from functools import partial
 
 from ..contracts import pb, telemetry
 from ..contracts.history import Compaction, Entry
-from ..contracts.models import ProviderFailure, Reply
+from ..contracts.models import FailureClass, ProviderFailure, Reply
 from ..contracts.turns import Retries, Trigger
 from ..db.admission import admit
 from ..db.rows import TurnRow
@@ -37,7 +37,7 @@ async def compact(turn: ClaimedTurn, prompter: Prompter, trigger: Trigger) -> No
     if not plan.dropped or not can_help:
         await turn.write("compaction", job.give_up)
         return
-    model = turn.frozen.plan.summary_model or turn.model
+    model = (None if turn.progress.missed_summary else turn.frozen.plan.summary_model) or turn.model
     provider = prompter.provider_of(model)
     window = await provider.context_window(model)
     cap = min(
@@ -79,7 +79,15 @@ class _Job:
             self._elide(tx, row)
 
     def failed(self, call: Call, failure: ProviderFailure, tx: Transaction, row: TurnRow) -> None:
-        if not retries.after_summary_failure(row.progress, failure, call.clock(tx)):
+        progress = row.progress
+        if retries.after_summary_failure(progress, failure, call.clock(tx)):
+            return
+        is_outage = failure.kind not in (FailureClass.OVERFLOW, FailureClass.REJECTED)
+        if is_outage and self.trigger != "overflow" and not progress.missed_summary:
+            # If the whole provider is down, the step fails too, and should leave its history whole.
+            progress.missed_summary, progress.retries = True, Retries()
+            self._leave(tx, row)
+        else:
             self._elide(tx, row)
 
     async def give_up(self, tx: Transaction, row: TurnRow) -> None:
@@ -122,6 +130,7 @@ class _Job:
         state.withheld = [position for position in state.withheld if position in kept]
         state.guided_percent = 0
         progress.compaction, progress.just_compacted, progress.lost_attempts = None, True, 0
+        progress.missed_summary = False
         progress.retries = Retries(overflows=progress.retries.overflows)
         # Both figures are on the scale of the provider's last count.
         before, fixed = self.fullness.size.tokens, self.fullness.fixed

@@ -21,7 +21,6 @@ from ..db.rows import TurnRow
 from ..db.transaction import Transaction
 from ..providers.provider import Provider
 from ..rules import sizes
-from ..rules.admission import LEAST_OUTPUT_TOKENS
 from ..rules.retries import Clock
 from .turn import ClaimedTurn
 
@@ -119,8 +118,10 @@ class Call:
         if result and result.report:
             return result.report
         if isinstance(result, Reply):
-            return call.estimate(result.output_bytes, result.response_id)
-        return Report(Usage()) if result and result.refused else call.estimate(self._streamed_bytes)
+            return call.estimate(result.output_bytes, result.response_id, result.prompt_usage)
+        if result and result.refused:
+            return Report(Usage())
+        return call.estimate(self._streamed_bytes, prompt=result.prompt_usage if result else None)
 
     @property
     def is_cut_by_budget(self) -> bool:
@@ -130,8 +131,8 @@ class Call:
         return reply.finish is Finish.LENGTH and not Step("", "", reply.blocks).calls
 
     def wait_for_more_budget(self, progress: Progress) -> None:
-        """Asking again with no higher a cap would only be cut off again."""
-        progress.retries.least_output_tokens = self.admitted.output_tokens + LEAST_OUTPUT_TOKENS
+        """Each try that is cut off is paid for, so the next waits until it can be twice as long."""
+        progress.retries.least_output_tokens = 2 * self.admitted.output_tokens
 
     def clock(self, tx: Transaction) -> Clock:
         return Clock(tx.now, self._turn.runtime.config.turns.retry_base_seconds, random.random())

@@ -83,8 +83,9 @@ class Prompter:
         has_tools = bool(turn.toolbox.offer(turn.session.context.has_stored_output)[0])
         max_images = images.usual_count(config, provider.config.image_max_count) * turn.model.images
         size = sizes.measure(turn.context, base, fixed_bytes, has_tools, max_images)
-        limit = int(config.compact_at * (window - self._output_cap(window)))
-        return Fullness(size, window, limit, sizes.tokens(fixed_bytes), max_images)
+        fixed = sizes.tokens(fixed_bytes)
+        limit = compaction.limit(window, self._output_cap(window), fixed, config.compact_at)
+        return Fullness(size, window, limit, fixed, max_images)
 
     async def needs_compaction(self) -> bool:
         turn = self._turn

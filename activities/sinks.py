@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections import defaultdict
+from collections import deque
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..contracts.errors import SetupError
 from ..contracts.ids import new_id
 from ..contracts.settings import secret_from
 from ..contracts.text import one_line
-from ..db.database import Database
+from ..db.database import OUTAGES, Database
 from ..db.feed import FeedEvent, read_feed
 from ..db.sinks import SinkLease
 from ..providers.failures import retry_after
@@ -28,6 +28,7 @@ log = structlog.get_logger()
 # These blame the event. Any other status may be the receiver's passing or mendable fault.
 _PERMANENT = (400, 409, 413, 415, 422)
 _PAGE = 200
+_MAX_PENDING = 20_000
 _ACCOUNTS_AT_ONCE = 8
 _POLL_SECONDS = 0.25
 
@@ -80,15 +81,15 @@ class Sink:
         duration = timedelta(seconds=lease_seconds)
         self._lease = SinkLease(database, name, config.topic, new_id("lease"), duration)
         self._slots = asyncio.Semaphore(_ACCOUNTS_AT_ONCE)
-        self._position = 0
+        self._read = 0
+        self._pending: set[int] = set()
         self._errors: dict[str, str] = {}
 
     async def serve(self) -> None:
         """Deliver for as long as this worker has the sink's lease, if it can get it."""
         if (position := await self._lease.acquire()) is None:
             return
-        self._position = position
-        self._errors.clear()
+        self._read = position
         delivery = asyncio.create_task(self._deliver())
         beat = min(self._lease.duration.total_seconds() / 4, 1)
         try:
@@ -99,35 +100,45 @@ class Sink:
                 ):
                     return
             delivery.result()
+        except* OUTAGES as errors:
+            log.warning("a sink lost Postgres", sink=self._name, error=repr(errors.exceptions[0]))
         finally:
             delivery.cancel()
             await self._lease.release(self._position)
 
     async def _deliver(self) -> None:
-        while True:
-            page = await read_feed(self._database, self._config.topic, self._position, _PAGE)
-            if not page:
-                await asyncio.sleep(_POLL_SECONDS)
-                continue
-            by_account: defaultdict[str, list[FeedEvent]] = defaultdict(list)
-            for event in page:
-                by_account[event.account_id].append(event)
-            pending = {event.position for event in page}
-            async with asyncio.TaskGroup() as group:
-                for events in by_account.values():
-                    group.create_task(self._deliver_in_order(events, pending, page[-1].position))
+        """Each account has a line of its own, so that one which is refused holds up no other."""
+        lines: dict[str, deque[FeedEvent]] = {}
+        async with asyncio.TaskGroup() as group:
+            while True:
+                has_room = len(self._pending) < _MAX_PENDING
+                topic, count = self._config.topic, _PAGE * has_room
+                page = await read_feed(self._database, topic, self._read, count)
+                for event in page:
+                    if event.account_id not in lines:
+                        lines[event.account_id] = deque()
+                        group.create_task(self._deliver_in_order(lines, event.account_id))
+                    lines[event.account_id].append(event)
+                    self._pending.add(event.position)
+                    self._read = event.position
+                if len(page) < _PAGE:
+                    await asyncio.sleep(_POLL_SECONDS)
 
-    async def _deliver_in_order(
-        self, events: list[FeedEvent], pending: set[int], last: int
-    ) -> None:
-        for event in events:
+    async def _deliver_in_order(self, lines: dict[str, deque[FeedEvent]], account_id: str) -> None:
+        line = lines[account_id]
+        while line:
             failures = 0
-            while (delay := await self._post(event, failures)) is not None:
+            while (delay := await self._post(line[0], failures)) is not None:
                 failures += 1
                 await asyncio.sleep(delay)
-            self._errors.pop(event.account_id, None)
-            pending.remove(event.position)
-            self._position = min(pending, default=last + 1) - 1
+            self._errors.pop(account_id, None)
+            self._pending.remove(line.popleft().position)
+        del lines[account_id]
+
+    @property
+    def _position(self) -> int:
+        """Everything up to here has been delivered."""
+        return min(self._pending, default=self._read + 1) - 1
 
     async def _post(self, event: FeedEvent, failures: int) -> float | None:
         """Returns how long to wait before trying again, or None if the event is done with."""
@@ -157,9 +168,9 @@ class Sink:
                 await self._lease.park(event, problem)
                 return None
         log.warning("a sink failed", sink=self._name, error=problem)
-        self._errors[event.account_id] = problem
+        self._errors[event.account_id] = f"{problem}, on {event.id} of account {event.account_id}"
         return max(
-            min(asked or 0, 300), backoff(0.5, failures, random.random()) * self._retry_seconds
+            min(asked or 0, 60), backoff(0.5, failures, random.random()) * self._retry_seconds
         )
 
     def _signed(self, event: FeedEvent) -> dict[str, Any]:

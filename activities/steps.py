@@ -59,14 +59,17 @@ async def _tell_model(turn: ClaimedTurn, fullness: Fullness) -> None:
         fullness.size.tokens, fullness.window, state.guided_percent
     )
     wraps_up = progress.steps >= turn.frozen.plan.max_steps and not progress.wrapping_up
-    if not (progress.notes or news or passed or wraps_up or verdicts.guidance or verdicts.stop):
+    is_changed = (connections, turn.toolbox.owners) != (state.connections, state.tool_owners)
+    if not (
+        progress.notes or is_changed or passed or wraps_up or verdicts.guidance or verdicts.stop
+    ):
         return
 
     async def write(tx: Transaction, row: TurnRow) -> None:
         verdicts.apply(row.progress)
         notes, row.progress.notes = [*row.progress.notes, *news], []
         state = tx.session_of(row).context
-        state.connections = connections
+        state.connections, state.tool_owners = connections, dict(turn.toolbox.owners)
         if passed:
             state.guided_percent = passed[0]
             notes.append(passed[1])

@@ -8,6 +8,7 @@ from ..contracts.history import Step, Text, UserMessage
 from ..contracts.models import Model, Reply
 from ..contracts.text import head_and_tail, one_line
 from ..db.admission import Admitted, admit_aside
+from ..db.database import OUTAGES
 from ..db.fence import Superseded
 from ..db.rows import TurnRow
 from ..db.sessions import offer_title
@@ -54,9 +55,17 @@ async def _write_title(turn: ClaimedTurn, model: Model) -> None:
                 await call.send()
             reply = call.result if isinstance(call.result, Reply) else None
             title = one_line(Step("", "", reply.blocks).text if reply else "", 60).strip("\"'*# ")
-            # This may outlast the turn, so it is not the attempt's write.
+            outcome: Outcome = "completed" if reply else "failed" if call.result else "lost"
+            await _record(turn, call, outcome, title)
+
+
+async def _record(turn: ClaimedTurn, call: Call, outcome: Outcome, title: str) -> None:
+    """This may outlast the turn, so it is not the attempt's write. A repeat does nothing."""
+    while True:
+        with suppress(*OUTAGES):
             async with transaction(turn.services.database) as tx:
                 row = await tx.turn(turn.row.id)
-                outcome: Outcome = "completed" if reply else "failed" if call.result else "lost"
-                if await settle(tx, row, admitted.call, outcome, call.report) and title:
+                if await settle(tx, row, call.admitted.call, outcome, call.report) and title:
                     await offer_title(tx, row, title)
+            return
+        await asyncio.sleep(1)

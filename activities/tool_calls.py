@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -14,23 +13,26 @@ from ..contracts import limits, messages, pb, telemetry
 from ..contracts.history import Call, Image, Step, Text, ToolOutput
 from ..contracts.text import byte_size, one_line, well_formed
 from ..contracts.turns import Receipt
+from ..db.actions import approvals_key
 from ..db.receipts import finish_call, finish_unknown, open_action, receipt_of
 from ..db.rows import TurnRow
 from ..db.transaction import Transaction
 from ..rules import tools as rules
+from ..rules.moves import RunTools
 from ..rules.schemas import parse_json, violation
+from ..rules.sizes import tool_output_bytes
 from ..tools.context import ToolContext, ToolError
 from ..tools.hook_runner import Verdicts
-from ..tools.tool import ExternalTool, InternalTool, OutcomeUnknown, Result, Tool
+from ..tools.tool import ExternalTool, InternalTool, OutcomeUnknown, Result, Tool, is_own_fault
 from .turn import ClaimedTurn
 
 log = structlog.get_logger()
 
 
-async def run_tools(turn: ClaimedTurn, receipts: Sequence[Receipt]) -> None:
+async def run_tools(turn: ClaimedTurn) -> None:
     step = next(entry.item for entry in reversed(turn.context) if isinstance(entry.item, Step))
     calls = {call.id: call for call in step.calls}
-    turn.guard.doing = f"step {turn.progress.steps}: running {len(receipts)} tool calls"
+    turn.guard.doing = f"step {turn.progress.steps}: running {len(calls)} tool calls"
     slots = asyncio.Semaphore(turn.runtime.config.turns.parallel_tools)
     serial: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -42,16 +44,38 @@ async def run_tools(turn: ClaimedTurn, receipts: Sequence[Receipt]) -> None:
             if not turn.is_draining():
                 await _ToolCall(turn, call, receipt).handle(tool)
 
-    tasks = [asyncio.create_task(run(receipt)) for receipt in receipts]
+    async def look_again(_tx: Transaction, _row: TurnRow) -> None:
+        """Any write brings the attempt up to date."""
+
+    running: dict[str, asyncio.Task[None]] = {}
+    news, is_approved = asyncio.Event(), False
+
+    def on_approval() -> None:
+        nonlocal is_approved
+        is_approved = True
+        news.set()
+
     try:
-        for finished in asyncio.as_completed(tasks):
-            await finished
-            if not turn.is_running:
-                return
+        with turn.services.database.notifications.subscribe(
+            approvals_key(turn.row.id), on_approval
+        ):
+            # A call that is approved meanwhile does not wait for its slower siblings.
+            while isinstance(turn.work, RunTools) and (running or not turn.is_draining()):
+                for receipt in turn.work.receipts if not turn.is_draining() else ():
+                    if receipt.call_id not in running:
+                        running[receipt.call_id] = asyncio.create_task(run(receipt))
+                        running[receipt.call_id].add_done_callback(lambda _: news.set())
+                await news.wait()
+                news.clear()
+                for call_id in [call_id for call_id, task in running.items() if task.done()]:
+                    running.pop(call_id).result()
+                if is_approved and turn.is_running:
+                    is_approved = False
+                    await turn.write("approval", look_again)
     finally:
-        for task in tasks:
+        for task in running.values():
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*running.values(), return_exceptions=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,7 +183,10 @@ class _ToolCall:
             if not tool.rules.idempotent:
                 return await self._finish_unknown(f"{error} {rules.OUTCOME_UNKNOWN}")
             result = _error(str(error))
-        parts = await turn.store.put_result(result.content)
+        cap = tool_output_bytes(
+            turn.runtime.config.turns.tool_output_tokens, turn.frozen.plan.models[0]
+        )
+        parts = await turn.store.put_result(result.content, cap)
         if hooks := turn.runtime.hooks:
             shown = messages.tool_finished(ToolOutput(call.id, parts, result.is_error)).result
             await hooks.run("after_tool", turn.info, messages.tool_call(call), shown, into=verdicts)
@@ -180,7 +207,9 @@ class _ToolCall:
             raise
         except ToolError as error:
             return _error(str(error))
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if not is_own_fault(error):
+                raise
             if scope.expired():
                 raise OutcomeUnknown(
                     f"It timed out after {tool.rules.timeout_seconds:g} s."

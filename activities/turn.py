@@ -74,16 +74,16 @@ class ClaimedTurn:
         row, session = committed.turn, committed.tx.session_of(committed.turn)
         # Whoever else adds to history, such as a caller with a tool's result, raises the wake.
         is_stale = row.wake != self.row.wake or session.context.start != self.session.context.start
-        self.row, self.session, self.work = row, session, committed.work
-        if is_stale and self.is_running:
+        if is_stale and row.state is State.RUNNING:
             self.context = await load_context(self.services, session)
-            return
-        for entry in committed.tx.appended[session.id]:
-            # Results arrive in any order, and belong in call order.
-            index = len(self.context)
-            while index > 1 and self.context[index - 1].position > entry.position:
-                index -= 1
-            self.context.insert(index, entry)
+        else:
+            for entry in committed.tx.appended[session.id]:
+                # Results arrive in any order, and belong in call order.
+                index = len(self.context)
+                while index > 1 and self.context[index - 1].position > entry.position:
+                    index -= 1
+                self.context.insert(index, entry)
+        self.row, self.session, self.work = row, session, committed.work
 
 
 async def load_context(services: Services, session: SessionRow) -> list[Entry]:

@@ -9,9 +9,11 @@ from ..contracts.ids import new_id
 from ..contracts.turns import Plan, Priority
 from ..db import actions, control, sessions, turn_view
 from ..db.actions import Answer, StoredAction
+from ..db.queue import read_frozen
 from ..db.requests import Result, once, recall
 from ..db.transaction import Transaction
 from ..rules import plans, pricing
+from ..rules.sizes import tool_output_bytes
 from . import checks, content, paging
 from .access import Caller, digest_of, request_key
 from .agents import check_schema
@@ -169,7 +171,9 @@ class Turns:
             parts = [Text(request.answer)]
         else:
             parts = await content.accept(store, "tool_result.content", request.tool_result.content)
-        return Answer(await store.put_result(parts), request.tool_result.is_error)
+        plan = (await read_frozen(self._backend.pool, stored.action.turn_id)).plan
+        cap = tool_output_bytes(self._backend.config.turns.tool_output_tokens, plan.models[0])
+        return Answer(await store.put_result(parts, cap), request.tool_result.is_error)
 
 
 def _check_start(request: pb.StartTurnRequest) -> None:

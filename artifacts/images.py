@@ -43,7 +43,8 @@ def _decode(data: bytes) -> tuple[Image.Image, str]:
         raise BadImage(
             "too_large", f"an image may have {limits.IMAGE_PIXELS} pixels at most"
         ) from None
-    except (OSError, ValueError, SyntaxError, EOFError):
+    except Exception:
+        # Pillow's decoders raise whatever the broken bytes lead them to.
         raise BadImage("invalid_image", "not a whole PNG, JPEG, WebP or GIF image") from None
     # Cameras write JPEGs with more than one picture, which Pillow calls MPO.
     return image, _TYPES.get(image.format or "", "image/jpeg")
@@ -51,9 +52,21 @@ def _decode(data: bytes) -> tuple[Image.Image, str]:
 
 def _fit(data: bytes, provider: ProviderConfig, max_bytes: int) -> Fitted:
     image, media_type = _decode(data)
+    try:
+        return _transform(image, Fitted(media_type, data), provider, max_bytes)
+    except BadImage:
+        raise
+    except Exception:
+        raise BadImage("invalid_image", "its later frames or its metadata are broken") from None
+
+
+def _transform(
+    image: Image.Image, given: Fitted, provider: ProviderConfig, max_bytes: int
+) -> Fitted:
+    media_type, data = given.media_type, given.data
     is_accepted = media_type in provider.image_types and not getattr(image, "is_animated", False)
     if is_accepted and max(image.size) <= provider.image_max_side and len(data) <= max_bytes:
-        return Fitted(media_type, data)
+        return given
     formats = [name for name in ("PNG", "JPEG") if _TYPES[name] in provider.image_types]
     if not formats:
         raise BadImage("type", "the provider takes neither PNG nor JPEG")

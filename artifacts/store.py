@@ -15,7 +15,6 @@ from ..contracts.ids import new_id
 from ..contracts.text import byte_size, head_and_tail
 from ..db import artifacts
 from ..db.database import OUTAGES, Database
-from ..rules.pricing import BYTES_PER_TOKEN
 from .bucket import Bucket, StorageUnavailable, key_of
 from .images import BadImage, media_type_of
 
@@ -69,11 +68,10 @@ class Store:
                 new_id("art"), "application/octet-stream", len(image.data), "", bad.reason
             )
 
-    async def put_result(self, content: Sequence[Part | Image]) -> tuple[Part, ...]:
-        """A tool's result as it goes into history: images stored, and long text cut short."""
+    async def put_result(self, content: Sequence[Part | Image], cap: int) -> tuple[Part, ...]:
+        """A tool's result as it goes into history: images stored, and text cut to `cap` bytes."""
         parts = [await self.put_image(p) if isinstance(p, Image) else p for p in content]
         texts = [part.text for part in parts if isinstance(part, Text)]
-        cap = self.config.turns.tool_output_tokens * BYTES_PER_TOKEN
         if sum(map(byte_size, texts)) <= cap and len(texts) <= limits.PARTS:
             return tuple(parts)
         whole = "\n".join(texts)

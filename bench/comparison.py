@@ -111,5 +111,6 @@ async def peers(rig):
     for what, means in (await compare(rig, {"Turngate": Turngate, **others})).items():
         ours, floor = means.pop("Turngate"), means.pop("floor")
         print(
-            f"{what}: {ours:.0f} ms, {ours / min(means.values()):.2f} of the best peer, {ours / floor:.2f} of the floor"
+            f"{what}: {ours:.0f} ms, {ours / min(means.values()):.2f} of the best peer, "
+            f"{ours / floor:.2f} of the floor"
         )

@@ -34,7 +34,8 @@ async def cancel(rig):
                 await asyncio.sleep(0.002)
             times.append(1000 * (time.perf_counter() - started))
     print(
-        f"CancelTurn to a closed provider stream: median {statistics.median(times):.0f} ms, most {max(times):.0f} ms"
+        f"CancelTurn to a closed provider stream: median {statistics.median(times):.0f} ms, "
+        f"most {max(times):.0f} ms"
     )
 
 

@@ -1,7 +1,7 @@
 """The commands for accounts, keys, grants, limits, sinks and usage. `books` does their work."""
 
 from datetime import UTC, datetime
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal
 from typing import Annotated, Literal
 
 import typer
@@ -18,7 +18,7 @@ def _micros(dollars: str) -> int:
         micros = Decimal(dollars.removeprefix("$")).scaleb(6)
         if micros == micros.to_integral_value() and abs(micros) < 2**62:
             return int(micros)
-    except InvalidOperation:
+    except ArithmeticError:
         pass
     raise typer.BadParameter(f"{dollars!r} is not dollars such as 12.50, with six decimals at most")
 
@@ -26,9 +26,9 @@ def _micros(dollars: str) -> int:
 def _moment(text: str) -> datetime:
     try:
         moment = datetime.fromisoformat(text)
-    except ValueError:
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
         raise typer.BadParameter(f"{text!r} is not like 2026-01-31 or 2026-01-31T12:00Z") from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 Account = Annotated[str, typer.Argument(metavar="ACCOUNT")]

@@ -15,7 +15,7 @@ from ..activities.services import Services
 from ..activities.upkeep import Upkeep
 from ..contracts.config import Config
 from ..contracts.errors import SetupError
-from ..db.notifications import STOPS
+from ..db.notifications import ATTEMPTS
 from ..providers.catalog import Catalog
 from ..wakes import connection
 from ..workflows.sweep import SweepWorkflow
@@ -59,7 +59,7 @@ async def working(node: Node) -> AsyncIterator[None]:
         reload(node.config, node.catalog)()
         node.reloaders.append(reload)
         node.dependencies["temporal"] = partial(connection.ping, node.temporal)
-        node.database.notifications.listen(STOPS)
+        node.database.notifications.listen(ATTEMPTS)
         upkeep = Upkeep(services, node.waker)
         await upkeep.start()
         worker = _worker(node, services, upkeep)

@@ -7,7 +7,7 @@ from typing import Any
 
 from .config import OpenModelProfile
 from .history import Block, Image, Phase, Step, ToolOutput, UserMessage
-from .money import Report, Tariff
+from .money import Report, Tariff, Usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +104,8 @@ class Reply:
     images: tuple[Image, ...] = ()
     # A tool call in text that never ended.
     carry: str = ""
+    # Where only the prompt's part of the usage was reported.
+    prompt_usage: Usage | None = None
 
 
 class FailureClass(StrEnum):
@@ -135,3 +137,4 @@ class ProviderFailure(Exception):
         # Another key or transport is ready, so there is nothing to wait for.
         self.resend = False
         self.report: Report | None = None
+        self.prompt_usage: Usage | None = None

@@ -111,7 +111,7 @@ class PendingInput:
     id: str
     user: str = ""
     priority: Priority = "next"
-    # It made this turn, and ends with it. Other input moves on to the next turn.
+    # It made this turn, and is cancelled with it. Other input moves on to the next turn.
     own: bool = False
 
 
@@ -140,6 +140,8 @@ class Progress:
     calling: Purpose | None = None
     compaction: Trigger | None = None
     just_compacted: bool = False
+    # A compaction was put off because its provider was failing.
+    missed_summary: bool = False
     just_slept: bool = False
     steps: int = 0
     wrapping_up: bool = False
@@ -185,3 +187,5 @@ class ContextState:
     has_stored_output: bool = False
     # For each MCP server, the connection that holds the session's state.
     connections: dict[str, str] = field(default_factory=dict)
+    # Where there are several servers: whose tool each name is, also while that server is down.
+    tool_owners: dict[str, str] = field(default_factory=dict)

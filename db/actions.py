@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from datetime import UTC
+from functools import partial
 
 from ..contracts import pb
 from ..contracts.errors import AlreadyExists, NotFound, WrongState
 from ..contracts.history import Part
 from .database import Database, Reader
+from .notifications import ATTEMPTS
 from .receipts import close_action, finish_call, receipt_of
 from .transaction import transaction
 from .turn_view import turn_message
@@ -36,6 +38,11 @@ class Answer:
     is_error: bool = False
 
 
+def approvals_key(turn_id: str) -> str:
+    """The notification that tells a running attempt of an approval."""
+    return f"{turn_id}/approved"
+
+
 async def find_action(reader: Reader, account_id: str, action_id: str) -> StoredAction:
     row = await reader.fetchrow(
         """SELECT body, state, answer_digest, s.root_id
@@ -60,6 +67,9 @@ async def resolve_action(
             await close_action(tx, turn, receipt, "resolved", digest)
             if answer.result is None:
                 receipt.state = "approved"
+                tx.after_commit(
+                    partial(database.notifications.send, ATTEMPTS, approvals_key(turn.id))
+                )
             else:
                 finish_call(tx, turn, receipt.call_id, answer.result, is_error=answer.is_error)
             tx.wake(turn)

@@ -89,8 +89,11 @@ async def admit(tx: Transaction, turn: TurnRow, ask: Ask, config: TurnsConfig) -
     if isinstance(verdict, _Refused):
         await _refuse(tx, turn, verdict, config)
         # A place that this turn was woken for and cannot use goes to the next in line.
-        if old_line == waiters.HOLDS and verdict.line != old_line:
-            tx.after_commit(partial(waiters.wake_next_for_holds, tx.database, turn.account_id))
+        if old_line and waiters.is_for_holds(old_line) and verdict.line != old_line:
+            wake_next = partial(
+                waiters.wake_next_for_holds, tx.database, turn.account_id, [old_line]
+            )
+            tx.after_commit(wake_next)
         return None
     admitted = await _hold(tx, turn, ask, verdict)
     session.open_call_id, session.delta_count = admitted.call.id, 0
@@ -120,7 +123,7 @@ async def _decide(
     account_cap = account["max_concurrent_calls"]
     if isinstance(verdict, Grant) and account_cap and account["open_calls"] + slots > account_cap:
         detail = f"one of the account's {account_cap} concurrent model calls"
-        verdict = _Refused(WaitReason.CAPACITY, waiters.HOLDS, detail)
+        verdict = _Refused(WaitReason.CAPACITY, waiters.holds_line(), detail)
     elif isinstance(verdict, Grant) and not has_slot:
         detail = f"one of provider {provider}'s {cap} concurrent model calls"
         verdict = _Refused(WaitReason.CAPACITY, waiters.provider_line(provider), detail)
@@ -147,8 +150,11 @@ async def _within_budget(
     budget = verdict.budget
     if verdict.only_held:
         detail = f"calls in flight to release {budget.name}"
-        return _Refused(WaitReason.BUDGET, waiters.HOLDS, detail, budget.resets)
-    return _Refused(WaitReason.BUDGET, waiters.BUDGET, budget.name, budget.resets, budget.limit_id)
+        line = waiters.holds_line(budget.scope, budget.subject)
+        return _Refused(WaitReason.BUDGET, line, detail, budget.resets)
+    unit = "micros" if budget.meter == "cost" else budget.meter
+    detail = f"{budget.name}, short of {unit} by {verdict.lacking}"
+    return _Refused(WaitReason.BUDGET, waiters.BUDGET, detail, budget.resets, budget.limit_id)
 
 
 async def _hold(tx: Transaction, turn: TurnRow, ask: Ask, grant: Grant) -> Admitted:
@@ -181,7 +187,7 @@ async def _refuse(tx: Transaction, turn: TurnRow, refused: _Refused, config: Tur
     if not progress.refused or progress.refused[0] is not refused.reason:
         progress.refused = (refused.reason, tx.now)
     tx.after_commit(partial(telemetry.refusals.add, 1, {"reason": refused.reason}))
-    if refused.line == waiters.HOLDS:
+    if waiters.is_for_holds(refused.line):
         await tx.connection.execute(
             "UPDATE accounts SET contended_until = $2 WHERE id = $1",
             *(turn.account_id, tx.now + admission.LONGEST_RECHECK),
@@ -193,6 +199,8 @@ async def _refuse(tx: Transaction, turn: TurnRow, refused: _Refused, config: Tur
     ):
         reached = pb.LimitReached(limit=limit, turn_id=turn.id)
         await ledger.post(tx, turn.account_id, pb.BillingEvent(limit_reached=reached))
+    elif refused.line == waiters.BUDGET and not refused.limit_id:
+        await ledger.note_shortage(tx, turn.account_id)
     turn.wait_line = refused.line
     outcome = admission.wait_or_give_up(
         refused.reason, refused.detail, progress.refused[1], tx.now, refused.resets, config

@@ -39,11 +39,18 @@ async def claim(database: Database, claimant: Claimant) -> Committed[None]:
         work = None
         if turn.state.is_final:
             await release(tx, turn)
-        elif turn.wait_reason is WaitReason.PAUSED:
-            await settle(tx, turn, _while_paused(tx, turn))
+        elif paused := await _paused_by(tx, turn):
+            await settle(tx, turn, _while_paused(tx, paused))
         else:
             work = await _take(tx, turn, claimant)
     return Committed(tx, turn, work, None)
+
+
+async def _paused_by(tx: Transaction, turn: TurnRow) -> TurnRow | None:
+    """A delegate that was still queued when its parent was paused is paused as it starts."""
+    if turn.state is State.QUEUED and turn.parent_turn_id:
+        turn = await tx.turn(turn.parent_turn_id)
+    return turn if turn.wait_reason is WaitReason.PAUSED else None
 
 
 def _while_paused(tx: Transaction, turn: TurnRow) -> Wait | End:

@@ -23,7 +23,7 @@ from .advance import park
 from .database import Database
 from .history import store_input
 from .limits import set_ceiling
-from .queue import Frozen, add_turn, start_next, unfinished_turn
+from .queue import Frozen, add_turn, freeze_with_input, start_next, unfinished_turn
 from .requests import Result
 from .rows import SessionRow, TurnRow
 from .transaction import Transaction, transaction
@@ -55,17 +55,21 @@ async def start_turn(
     if busy and if_busy == pb.IF_BUSY_REJECT:
         raise WrongState(f"session {session.id} is busy with turn {busy.id}")
     await store_input(tx, session.id, message)
+    frozen = await _freeze(tx, session, order)
     if busy and if_busy == pb.IF_BUSY_STEER:
         turn = busy
+        await freeze_with_input(tx, session.id, message.input_id, frozen)
         await _steer(tx, turn, PendingInput(message.input_id, message.user, priority), order)
     else:
+        if len(session.queue) >= order.max_waiting:
+            raise OverLimit(f"session {session.id} already has {order.max_waiting} turns queued")
         interrupts = if_busy == pb.IF_BUSY_INTERRUPT
-        frozen = await _freeze(tx, session, order)
-        if busy and interrupts:
-            await endings.cancel(tx, busy, "interrupted by new input", start_next=False)
-        elif busy and not busy.attempt_open:
+        carried = await _interrupt(tx, busy) if busy and interrupts else []
+        if busy and not interrupts and not busy.attempt_open:
             _check_soon(tx, busy)
-        progress = Progress(inbox=[PendingInput(message.input_id, message.user, own=True)])
+        progress = Progress(
+            inbox=[*carried, PendingInput(message.input_id, message.user, own=True)]
+        )
         turn = await add_turn(tx, session, frozen, progress, message.user, first_in_line=interrupts)
         await start_next(tx, session)
         if max_cost_micros is not None:
@@ -76,6 +80,14 @@ async def start_turn(
         "input_id": message.input_id,
         "after_sequence": after_sequence,
     }
+
+
+async def _interrupt(tx: Transaction, turn: TurnRow) -> list[PendingInput]:
+    """Cancel the turn. What it had yet to take goes to the new one, in the order of sending."""
+    carried = [pending for pending in turn.progress.inbox if pending.priority != "later"]
+    turn.progress.inbox = [pending for pending in turn.progress.inbox if pending not in carried]
+    await endings.cancel(tx, turn, "interrupted by new input", start_next=False)
+    return carried
 
 
 def _check_soon(tx: Transaction, turn: TurnRow) -> None:
@@ -92,8 +104,6 @@ async def _callers_session(tx: Transaction, order: Order) -> SessionRow:
 
 
 async def _freeze(tx: Transaction, session: SessionRow, order: Order) -> Frozen:
-    if len(session.queue) >= order.max_waiting:
-        raise OverLimit(f"session {session.id} already has {order.max_waiting} turns queued")
     stored = await tx.connection.fetchval("SELECT agent FROM sessions WHERE id = $1", session.id)
     agent = pb.Agent.FromString(stored)
     return Frozen(agent, order.plan(agent, session.wants_title))
@@ -103,7 +113,11 @@ async def _steer(tx: Transaction, turn: TurnRow, pending: PendingInput, order: O
     if len(turn.progress.inbox) >= order.max_waiting:
         raise OverLimit(f"turn {turn.id} already has {order.max_waiting} inputs waiting")
     turn.progress.inbox.append(pending)
-    if pending.priority == "now" and turn.progress.calling == "step":
+    if (
+        pending.priority == "now"
+        and turn.progress.calling == "step"
+        and not turn.progress.wrapping_up
+    ):
         await endings.supersede(tx, turn, "steered", "cut", keep_text=True)
     if pending.priority != "later":
         tx.wake(turn)

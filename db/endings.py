@@ -12,8 +12,8 @@ from ..rules.tools import OUTCOME_UNKNOWN
 from . import settlement
 from .events import deltas_of_call
 from .history import last_text, record_step, remove_inputs
-from .notifications import STOPS
-from .queue import add_turn, read_frozen, start_next
+from .notifications import ATTEMPTS
+from .queue import add_turn, frozen_for_input, start_next
 from .receipts import close_action, finish_call
 from .rows import TurnRow
 from .transaction import Transaction
@@ -25,7 +25,7 @@ async def supersede(
     """Fence the turn's attempt out, and settle the model call that it had open by estimate."""
     turn.generation += 1
     if turn.attempt_open:
-        tx.after_commit(partial(tx.database.notifications.send, STOPS, turn.id))
+        tx.after_commit(partial(tx.database.notifications.send, ATTEMPTS, turn.id))
     session, purpose = tx.session_of(turn), turn.progress.calling
     if not purpose or not session.open_call_id:
         return
@@ -119,7 +119,6 @@ async def _pass_input_on(tx: Transaction, turn: TurnRow) -> None:
     if dropped := [pending.id for pending in inbox if pending not in passed]:
         await remove_inputs(tx, session.id, dropped)
     if passed:
-        frozen = await read_frozen(tx.connection, turn.id)
+        frozen = await frozen_for_input(tx, turn, passed[-1].id)
         progress = Progress(inbox=[replace(p, priority="next") for p in passed])
-        progress.inbox[0] = replace(progress.inbox[0], own=True)
         await add_turn(tx, session, frozen, progress, passed[0].user, first_in_line=True)

@@ -72,3 +72,15 @@ async def post(
     for key in (account_id, ALL_ACCOUNTS):
         tx.after_commit(partial(tx.database.notifications.send, EVENTS, key))
     return bool(is_contended)
+
+
+async def note_shortage(tx: Transaction, account_id: str) -> None:
+    """The locked account's balance has stopped a turn, which can happen above its threshold."""
+    [row] = await tx.connection.fetch(
+        """SELECT low_balance_micros, kind FROM accounts a
+           LEFT JOIN ledger ON account_id = a.id AND sequence = last_sequence WHERE a.id = $1""",
+        account_id,
+    )
+    if row["kind"] != "low_balance":
+        low = pb.LowBalance(threshold_micros=row["low_balance_micros"])
+        await post(tx, account_id, pb.BillingEvent(low_balance=low))

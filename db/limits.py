@@ -9,7 +9,7 @@ from ..contracts.errors import Denied, Invalid, NotFound
 from ..contracts.ids import new_id
 from ..rules.admission import Budget
 from .database import Connection, Database, Reader
-from .rows import TurnRow
+from .rows import SessionRow, TurnRow
 from .transaction import Transaction
 from .waiters import wake_account
 
@@ -79,7 +79,19 @@ def _budget(row: Record) -> Budget:
             later if row["period"] == "day" else later.replace(day=1), time(), UTC
         )
     room = row["amount"] - int(row["used"] or 0)
-    return Budget(name, row["meter"], room, int(row["held"] or 0), row["id"], resets)
+    held = int(row["held"] or 0)
+    return Budget(name, row["meter"], room, held, row["id"], resets, row["scope"], row["subject"])
+
+
+def subjects_of(turn: TurnRow, session: SessionRow) -> dict[str, str]:
+    """For each scope, whose limits the turn's calls count against."""
+    return {
+        "account": "",
+        "workspace": session.workspace,
+        "user": turn.user_name,
+        "session": session.root_id,
+        "turn": turn.root_turn_id,
+    }
 
 
 async def budgets_of(tx: Transaction, turn: TurnRow, account: Record, day: date) -> list[Budget]:
@@ -87,14 +99,7 @@ async def budgets_of(tx: Transaction, turn: TurnRow, account: Record, day: date)
     room = account["balance_micros"] + account["credit_line_micros"]
     budgets = [Budget("the account's balance", "cost", room, account["held_micros"])]
     if account["has_limits"]:
-        session = tx.session_of(turn)
-        scopes = {
-            "account": "",
-            "workspace": session.workspace,
-            "user": turn.user_name,
-            "session": session.root_id,
-            "turn": turn.root_turn_id,
-        }
+        scopes = subjects_of(turn, tx.session_of(turn))
         rows = await tx.connection.fetch(
             _APPLYING, account["id"], day, [*scopes], [*scopes.values()]
         )
@@ -146,6 +151,12 @@ async def set_limit(
         if scope in ("turn", "session"):
             period = ""
             await _require_root(connection, account_id, scope, limit.subject)
+            # A ceiling has one amount, so the admin's replaces the one that the caller gave.
+            await connection.execute(
+                """DELETE FROM limits WHERE (account_id, scope, subject) = ($1, $2, $3)
+                   AND $4 AND NOT set_by_admin""",
+                *(account_id, scope, limit.subject, by_admin),
+            )
         values = (scope, limit.subject, meter, period, by_admin, limit.amount)
         limit_id = await _put(connection, account_id, *values)
         [row] = await connection.fetch(f"{_ALL} AND l.id = $3", account_id, _today(), limit_id)

@@ -11,10 +11,10 @@ import asyncpg
 
 from .background import Background
 
-# API processes listen for events, by session or account. Workers listen for stops, by turn.
-Channel = Literal["turngate_events", "turngate_stops"]
+# API processes listen for events, by session or account. Workers listen for their attempts.
+Channel = Literal["turngate_events", "turngate_attempts"]
 EVENTS: Channel = "turngate_events"
-STOPS: Channel = "turngate_stops"
+ATTEMPTS: Channel = "turngate_attempts"
 
 # Transactions that notify commit one at a time across the cluster. So notifications are sent
 # apart from the writes, merged, and no more often than this.

@@ -24,6 +24,25 @@ async def read_frozen(reader: Reader, turn_id: str) -> Frozen:
     return Frozen(pb.Agent.FromString(row["agent"]), PLAN.load(row["plan"]))
 
 
+async def freeze_with_input(
+    tx: Transaction, session_id: str, input_id: str, frozen: Frozen
+) -> None:
+    await tx.connection.execute(
+        "UPDATE inputs SET agent = $3, plan = $4 WHERE (session_id, id) = ($1, $2)",
+        *(session_id, input_id, frozen.agent.SerializeToString(), PLAN.dump(frozen.plan)),
+    )
+
+
+async def frozen_for_input(tx: Transaction, turn: TurnRow, input_id: str) -> Frozen:
+    """What was frozen with an input that this turn did not take, or else with the turn."""
+    [row] = await tx.connection.fetch(
+        """SELECT coalesce(i.agent, t.agent), coalesce(i.plan, t.plan)
+           FROM turns t JOIN inputs i USING (session_id) WHERE t.id = $1 AND i.id = $2""",
+        *(turn.id, input_id),
+    )
+    return Frozen(pb.Agent.FromString(row[0]), PLAN.load(row[1]))
+
+
 async def add_turn(
     tx: Transaction,
     session: SessionRow,

@@ -45,8 +45,10 @@ class ModelCall:
     day: date
     after_sequence: int
 
-    def estimate(self, output_bytes: int, response_id: str = "") -> Report:
-        usage = pricing.estimate(self.terms.expected, output_bytes)
+    def estimate(
+        self, output_bytes: int, response_id: str = "", prompt: Usage | None = None
+    ) -> Report:
+        usage = pricing.estimate(prompt or self.terms.expected, output_bytes)
         return Report(usage, True, response_id, service_tier=self.terms.service_tier)
 
 
@@ -105,7 +107,8 @@ async def settle(
     release = ledger.Release(call.hold_micros, call.day, report.usage.tokens if counts else 0)
     event = pb.BillingEvent(usage_recorded=record)
     if await ledger.post(tx, call.account_id, event, -charged, release):
-        tx.after_commit(partial(waiters.wake_next_for_holds, tx.database, call.account_id))
+        lines = [waiters.holds_line(*each) for each in limits.subjects_of(turn, session).items()]
+        tx.after_commit(partial(waiters.wake_next_for_holds, tx.database, call.account_id, lines))
     if terms.takes_provider_slot:
         tx.after_commit(partial(waiters.wake_next_for_provider, tx.database, call.provider))
     return True

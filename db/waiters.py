@@ -8,39 +8,53 @@ from ..rules.admission import Claimant
 from .database import Connection, Database, Reader
 from .rows import WAKE_COLUMNS, Wake
 
-# The lines: for more budget, and for the account's own calls to end. Each provider has one too.
+# The line for more budget. There is also one for each provider's slots, and one for the holds
+# against each budget.
 BUDGET = "budget"
-HOLDS = "holds"
+_HOLDS = "holds "
+
+
+def holds_line(scope: str = "account", subject: str = "") -> str:
+    return f"{_HOLDS}{scope} {subject}"
+
+
+def is_for_holds(line: str | None) -> bool:
+    return bool(line and line.startswith(_HOLDS))
 
 
 def provider_line(provider: str) -> str:
     return f"provider {provider}"
 
 
-async def _wake(reader: Reader, lines: list[str], account_id: str, count: int | None) -> list[Wake]:
+async def _wake(reader: Reader, account_id: str, lines: list[str], count: int | None) -> list[Wake]:
     # A locked turn is being changed by someone who will wake it, or its timer will.
     rows = await reader.fetch(
         f"""UPDATE turns t SET wake = wake + 1, check_time = now() + interval '3 seconds'
-            WHERE id = ANY(ARRAY(
-                SELECT id FROM turns WHERE wait_line = ANY($1) AND account_id = $2
+            WHERE id = ANY(ARRAY(SELECT id FROM unnest($2::text[]) AS line, LATERAL (
+                SELECT id FROM turns WHERE wait_line = line AND account_id = $1
                 AND state = 'waiting' AND wake = wake_seen
-                ORDER BY progress_time LIMIT $3 FOR NO KEY UPDATE SKIP LOCKED))
+                ORDER BY progress_time LIMIT $3 FOR NO KEY UPDATE SKIP LOCKED) AS next))
             RETURNING {WAKE_COLUMNS}""",
-        *(lines, account_id, count),
+        *(account_id, lines, count),
     )
     return [Wake(*row) for row in rows]
 
 
 def wake_account(database: Database, account_id: str) -> None:
     async def wake() -> None:
-        database.deliver_wakes(await _wake(database.pool, [BUDGET, HOLDS], account_id, None))
+        query = (
+            "SELECT DISTINCT wait_line FROM turns WHERE wait_line IS NOT NULL AND account_id = $1"
+        )
+        lines = [row[0] for row in await database.pool.fetch(query, account_id)]
+        own = [line for line in lines if line == BUDGET or is_for_holds(line)]
+        database.deliver_wakes(await _wake(database.pool, account_id, own, None))
 
     database.background.spawn("wake waiters", wake())
 
 
-def wake_next_for_holds(database: Database, account_id: str) -> None:
+def wake_next_for_holds(database: Database, account_id: str, lines: list[str]) -> None:
     async def wake() -> None:
-        database.deliver_wakes(await _wake(database.pool, [HOLDS], account_id, 2))
+        database.deliver_wakes(await _wake(database.pool, account_id, lines, 2))
 
     database.background.spawn("wake waiters", wake())
 
@@ -50,7 +64,7 @@ def wake_next_for_provider(database: Database, provider: str) -> None:
         async with database.begin() as connection:
             waiting, _ = await lock_provider(connection, provider, None)
             line = [provider_line(provider)]
-            wakes = await _wake(connection, line, min(waiting).account_id, 1) if waiting else []
+            wakes = await _wake(connection, min(waiting).account_id, line, 1) if waiting else []
         database.deliver_wakes(wakes)
 
     database.background.spawn("wake waiters", wake())

@@ -4,8 +4,6 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import orjson
-
 from ..contracts.history import Artifact, Call, Message, Part, Step, Text, ToolOutput
 from ..contracts.models import FailureClass, Finish, PromptItem, ProviderFailure
 from ..contracts.money import Usage
@@ -89,7 +87,7 @@ class Anthropic(Protocol):
         for block in item.blocks:
             if isinstance(block, Call):
                 name, arguments = replayable(block)
-                use = {"id": block.wire_id, "name": name, "input": orjson.Fragment(arguments)}
+                use = {"id": block.wire_id, "name": name, "input": json.loads(arguments)}
                 blocks.append({"type": "tool_use", **use})
             elif not isinstance(block, Artifact) and block.opaque:
                 blocks += json.loads(block.opaque)
@@ -122,6 +120,7 @@ class Anthropic(Protocol):
                 self.reply.response_id = message.get("id", "")
                 self.reply.served_model = message.get("model", "")
                 self._figures = without_empty(message.get("usage") or {})
+                self.reply.prompt_usage = self._usage()
             case "message_delta":
                 # These figures are cumulative.
                 self._figures |= without_empty(frame.get("usage") or {})
@@ -188,6 +187,27 @@ class Anthropic(Protocol):
                 for result in results:
                     use.cite(result)
 
+    def _usage(self) -> Usage | None:
+        if "input_tokens" not in (figures := self._figures):
+            return None
+        written, output = (
+            count(figures, "cache_creation_input_tokens"),
+            count(figures, "output_tokens"),
+        )
+        for_an_hour = min(
+            count(figures.get("cache_creation"), "ephemeral_1h_input_tokens"), written
+        )
+        thinking = count(figures.get("output_tokens_details"), "thinking_tokens")
+        return Usage(
+            input_tokens=count(figures, "input_tokens"),
+            cache_read_tokens=count(figures, "cache_read_input_tokens"),
+            cache_write_tokens=written - for_an_hour,
+            cache_write_1h_tokens=for_an_hour,
+            output_tokens=output,
+            reasoning_tokens=min(thinking, output),
+            web_searches=count(figures.get("server_tool_use"), "web_search_requests"),
+        )
+
     def _end(self) -> None:
         reply, figures = self.reply, self._figures
         for key, draft in reply.drafts.items():
@@ -195,23 +215,7 @@ class Anthropic(Protocol):
             if len(texts) > 1 or draft.citations:
                 joined = [without_empty(b | {"text": "".join(b["text"])}) for b in texts]
                 draft.opaque = texts and [block for block in joined if "text" in block]
-        if "input_tokens" in figures:
-            written = count(figures, "cache_creation_input_tokens")
-            for_an_hour = min(
-                count(figures.get("cache_creation"), "ephemeral_1h_input_tokens"), written
-            )
-            output = count(figures, "output_tokens")
-            reply.usage = Usage(
-                input_tokens=count(figures, "input_tokens"),
-                cache_read_tokens=count(figures, "cache_read_input_tokens"),
-                cache_write_tokens=written - for_an_hour,
-                cache_write_1h_tokens=for_an_hour,
-                output_tokens=output,
-                reasoning_tokens=min(
-                    count(figures.get("output_tokens_details"), "thinking_tokens"), output
-                ),
-                web_searches=count(figures.get("server_tool_use"), "web_search_requests"),
-            )
+        reply.usage = self._usage()
         reply.service_tier = (
             "fast" if figures.get("speed") == "fast" else figures.get("service_tier", "")
         )

@@ -216,7 +216,8 @@ class Chat(Protocol):
 
     def done(self) -> None:
         # Gateways also say this after losing their upstream, so alone it proves nothing.
-        if self.reply.usage or self._dialect == "ollama":
+        are_whole = all(d.is_whole for d in self.reply.drafts.values() if d.kind == "call")
+        if are_whole and (self.reply.usage or self._dialect == "ollama"):
             self.reply.finish = self.reply.finish or Finish.STOP
         self.reply.is_over = True
 

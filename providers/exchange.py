@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 import aiohttp
-import orjson
 
 from ..contracts import limits
 from ..contracts.config import ProviderConfig
@@ -15,7 +14,7 @@ from ..contracts.models import Delta, FailureClass, ModelRequest, ProviderFailur
 from . import failures
 from .anthropic import Anthropic
 from .chat import Chat
-from .protocol import Json, Protocol
+from .protocol import Json, Protocol, encode
 from .replies import ReplyBuilder
 from .responses import Responses
 from .sockets import Socket
@@ -27,7 +26,7 @@ PROTOCOLS: dict[str, type[Protocol]] = {
     "openai-responses": Responses,
     "anthropic": Anthropic,
 }
-# Unlike orjson, this takes the lone half of a character that is split across frames.
+# Unlike stricter parsers, this takes the lone half of a character that is split across frames.
 _parse = json.JSONDecoder().decode
 
 
@@ -88,6 +87,7 @@ class Exchange:
             return self.builder.build()
         except ProviderFailure as failure:
             failure.report = self.builder.report()
+            failure.prompt_usage = self.builder.prompt_usage
             # An error in place of the first frame is a refusal, whatever status carried it.
             is_said = not isinstance(failure, BrokenConnection)
             failure.refused |= is_said and not self.builder.drafts and not failure.report
@@ -96,13 +96,16 @@ class Exchange:
     async def _post(self, http: aiohttp.ClientSession) -> None:
         async with http.post(
             self.url,
-            data=orjson.dumps(self.body),
+            data=encode(self.body),
             headers={"content-type": "application/json", **self.headers},
             params=self._config.query,
             allow_redirects=False,
         ) as response:
             if response.status != 200 or response.content_type == "application/json":
-                body = await response.content.read(64 * limits.KIB)
+                try:
+                    body = await response.content.readexactly(64 * limits.KIB)
+                except asyncio.IncompleteReadError as whole:
+                    body = whole.partial
                 raise failures.from_response(response.status, body, response.headers)
             parser = EventParser()
             while not self.builder.is_over:

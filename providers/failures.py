@@ -10,22 +10,20 @@ from typing import Any
 
 from ..contracts.models import FailureClass, ProviderFailure
 
-# The first that matches an error's code, type or message decides. Then the status does.
-_SIGNS = [
-    (
-        FailureClass.OVERFLOW,
-        r"context_length_exceeded|exceed_context_size|maximum context length|prompt is too long"
-        r"|exceeds? (the )?(available )?context|context size has been exceeded|request_too_large"
-        r"|input token count.*exceeds",
-    ),
-    (
-        FailureClass.CREDENTIALS,
-        r"insufficient_quota|credit balance|billing_(error|hard_limit)|invalid_api_key"
-        r"|authentication_error|permission_error|api key not valid",
-    ),
-    (FailureClass.RATE_LIMITED, r"rate_limit|resource_exhausted"),
-    (FailureClass.OVERLOADED, r"overloaded|slow_down"),
-]
+# A message may quote anything, so only whole phrases are looked for in it, and names in the code.
+_PHRASES = {
+    FailureClass.OVERFLOW: r"maximum context length|prompt is too long|input token count.*exceeds"
+    r"|exceeds? (the )?(available )?context|context size has been exceeded",
+    FailureClass.CREDENTIALS: r"credit balance is too low|api key not valid",
+    FailureClass.REJECTED: r"requires moderation|was flagged",
+}
+_CODES = {
+    FailureClass.OVERFLOW: r"context_length_exceeded|exceed_context_size|request_too_large",
+    FailureClass.CREDENTIALS: r"insufficient_quota|billing_(error|hard_limit)|invalid_api_key"
+    r"|authentication_error|permission_error",
+    FailureClass.RATE_LIMITED: r"rate_limit|resource_exhausted",
+    FailureClass.OVERLOADED: r"overloaded|slow_down",
+}
 _STATUSES = {
     401: FailureClass.CREDENTIALS,
     402: FailureClass.CREDENTIALS,
@@ -50,8 +48,9 @@ def from_error(
     labels = f"{code} {details.get('type') or ''}".lower()
     if status is None and code.isdigit():
         status = int(code)
-    said = f"{labels} {message.lower()}"
-    kind = next((kind for kind, sign in _SIGNS if re.search(sign, said)), None)
+    signs = ((_PHRASES, message.lower()), (_CODES, labels))
+    found = (kind for table, text in signs for kind, sign in table.items() if re.search(sign, text))
+    kind = next(found, None)
     if kind is None and status:
         usual = FailureClass.TRANSIENT if status >= 500 else FailureClass.REJECTED
         kind = _STATUSES.get(status, usual)

@@ -22,6 +22,9 @@ _XML_CALL = re.compile(r"\s*<function=([^>]+)>(.*)</function>\s*", re.DOTALL)
 _XML_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _NAMED = re.compile(r'"name"\s*:\s*"([^"]*)"|<function=([^>]*)>')
 _OPEN_CALL, _CLOSE_CALL = "<tool_call>", "</tool_call>"
+_TAGS = ("<think>", "</think>", _OPEN_CALL, _CLOSE_CALL)
+_TOKENS = re.compile(f"({'|'.join(_TAGS)}|`+|~+|\n)")
+_UNFINISHED = re.compile(rf"({'|'.join(t[:n] for t in _TAGS for n in range(1, len(t)))}|`+|~+)\Z")
 
 
 def escape(text: str) -> str:
@@ -68,64 +71,70 @@ class Piece:
 
 
 class Splitter:
-    """Takes reasoning and tool calls out of streamed text, wherever its chunks are cut."""
+    """Takes reasoning and tool calls out of streamed text, wherever its chunks are cut.
+
+    `<think>` counts only before anything has been said, and no tag counts inside code.
+    """
 
     def __init__(
         self, profile: OpenModelProfile, tools: Mapping[str, dict[str, Any]], carry: str
     ) -> None:
         self._tools = tools
-        self._openers = ["```"]
-        self._openers += ["<think>"] * profile.think_tags
-        self._openers += [_OPEN_CALL] * (profile.text_tool_calls and bool(tools))
-        self._mode = "call" if carry else "reasoning" if profile.starts_thinking else "message"
-        self._call = [carry.removeprefix(_OPEN_CALL)]
+        self._takes_calls = profile.text_tool_calls and bool(tools)
+        self._may_think = profile.think_tags
+        self._is_thinking = profile.starts_thinking
+        # The call being read, if any, and the backticks or tildes that opened the code being read.
+        self._call = [carry.removeprefix(_OPEN_CALL)] if carry else None
+        self._fence = ""
         self._held = ""
         self._is_after_tag = False
 
-    def _markers(self) -> list[str]:
-        closers = {"reasoning": ["</think>"], "call": [_CLOSE_CALL, _OPEN_CALL], "fence": ["```"]}
-        return closers.get(self._mode, self._openers)
-
     def feed(self, text: str) -> Iterator[Piece]:
         text = self._held + text
-        while found := [(at, m) for m in self._markers() if (at := text.find(m)) >= 0]:
-            at, marker = min(found)
-            yield from self._plain(text[:at])
-            yield from self._marker(marker)
-            text = text[at + len(marker) :]
-        begun = [n for m in self._markers() for n in range(1, len(m)) if text.endswith(m[:n])]
-        cut = len(text) - max(begun, default=0)
+        unfinished = _UNFINISHED.search(text[-200:])
+        cut = len(text) - len(unfinished[0] if unfinished else "")
         self._held = text[cut:]
-        yield from self._plain(text[:cut])
+        for token in _TOKENS.split(text[:cut]):
+            yield from self._take(token)
 
-    def _plain(self, text: str) -> Iterator[Piece]:
+    def _take(self, token: str) -> Iterator[Piece]:
         if self._is_after_tag:
-            text = text.lstrip()
-            self._is_after_tag = not text
-        if self._mode == "call":
-            self._call.append(text)
-        elif text:
-            yield Piece("reasoning" if self._mode == "reasoning" else "message", text)
+            token = token.lstrip()
+            self._is_after_tag = not token
+        if token == ("</think>" if self._is_thinking else "<think>" if self._may_think else None):
+            self._is_thinking, self._is_after_tag = not self._is_thinking, True
+        elif self._is_thinking:
+            yield Piece("reasoning", token)
+        else:
+            self._may_think &= not token.strip()
+            yield from self._say(token) if self._call is None else self._read_call(token)
 
-    def _marker(self, marker: str) -> Iterator[Piece]:
-        if marker == "```":
-            yield from self._plain(marker)
-            self._mode = "message" if self._mode == "fence" else "fence"
-        elif marker == _OPEN_CALL:
-            self._mode, self._call = "call", []
-        elif marker == _CLOSE_CALL:
-            body = "".join(self._call)
+    def _say(self, token: str) -> Iterator[Piece]:
+        if token == _OPEN_CALL and self._takes_calls and not self._fence:
+            self._call = []
+            return
+        if not self._fence:
+            self._fence = token if token.startswith(("`", "~~~")) else ""
+        elif token.startswith(self._fence) or (token == "\n" and len(self._fence) < 3):
+            self._fence = ""
+        yield Piece("message", token)
+
+    def _read_call(self, token: str) -> Iterator[Piece]:
+        assert self._call is not None
+        if token == _OPEN_CALL:
+            self._call = []
+        elif token == _CLOSE_CALL:
+            body, self._call = "".join(self._call), None
             call = self._parse(body)
-            self._mode, self._is_after_tag = "message", call is not None
+            self._is_after_tag = call is not None
             yield call or Piece("message", f"{_OPEN_CALL}{body}{_CLOSE_CALL}")
         else:
-            self._mode = "reasoning" if marker == "<think>" else "message"
-            self._is_after_tag = True
+            self._call.append(token)
 
     def end(self) -> tuple[list[Piece], str]:
         """What was held back, and the start of a call that never ended."""
-        if self._mode != "call":
-            return list(self._plain(self._held)), ""
+        if self._call is None:
+            return list(self._take(self._held)), ""
         body = "".join(self._call)
         if call := self._parse(body):
             return [call], ""

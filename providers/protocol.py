@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from pydantic_core import to_json
+
 from ..contracts.config import ProviderConfig
 from ..contracts.history import Call, Part, Text
 from ..contracts.models import ModelRequest
@@ -37,6 +39,10 @@ class Protocol(ABC):
 
     def done(self) -> None:  # noqa: B027 (most protocols need nothing)
         """The stream said `[DONE]`."""
+
+
+def encode(body: object) -> bytes:
+    return to_json(body, inf_nan_mode="null")
 
 
 def without_empty(fields: Json) -> Json:

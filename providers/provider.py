@@ -118,11 +118,12 @@ class Provider:
         except BaseException as error:
             socket.close()
             if isinstance(error, BrokenConnection) and not builder.drafts:
-                error.resend = self._cool_down() or socket.is_reused
+                error.resend = socket.is_reused or self._cool_down()
             elif isinstance(error, ProviderFailure) and error.code in _STALE_SOCKET:
                 error.resend = True
             raise
-        if not builder.is_over:
+        # A call that is its own cache key, such as a summary, has no next step to keep a socket for.
+        if not builder.is_over or request.cache_key == request.call_id:
             socket.close()
             return reply
         # The server's memory must be what a full request would say of this reply.

@@ -21,6 +21,7 @@ from ..contracts.models import Delta, FailureClass, Finish, ModelRequest, Provid
 from ..contracts.money import Report, Usage
 from ..contracts.text import byte_size, one_line, well_formed
 from ..rules.schemas import is_json_object
+from ..rules.tools import digest
 from . import open_models
 
 Kind = Literal["message", "reasoning", "call", "provider_tool"]
@@ -63,6 +64,7 @@ class ReplyBuilder:
         self.finish: Finish | None = None
         self.is_over = False
         self.usage: Usage | None = None
+        self.prompt_usage: Usage | None = None
         self.response_id = self.served_model = self.service_tier = ""
         self.images: list[Image] = []
         self.output_bytes = 0
@@ -103,7 +105,7 @@ class ReplyBuilder:
             draft = self.draft(("text call", len(self.drafts)), "call")
             draft.name, draft.is_done = piece.name, True
             self.add_arguments(draft, piece.text)
-        else:
+        elif piece.text:
             key = self._last_message if piece.kind == "message" else "thinking in text"
             self._stream(self.draft(key, piece.kind), piece.text)
 
@@ -143,7 +145,7 @@ class ReplyBuilder:
             self._add_piece(piece)
         finish = self.finish or Finish.STOP
         blocks: list[Block] = []
-        seen: set[tuple[str, str, str]] = set()
+        seen: set[tuple[str, str]] = set()
         for draft in self.drafts.values():
             self._stream(draft, "", is_last=True)
             if block := self._block(draft, finish, seen):
@@ -159,9 +161,10 @@ class ReplyBuilder:
             one_line(str(self.response_id or ""), 200),
             tuple(self.images),
             well_formed(carry),
+            self.prompt_usage,
         )
 
-    def _block(self, draft: Draft, finish: Finish, seen: set[tuple[str, str, str]]) -> Block | None:
+    def _block(self, draft: Draft, finish: Finish, seen: set[tuple[str, str]]) -> Block | None:
         text, name = well_formed(draft.text), one_line(draft.name, 200)
         opaque = well_formed(json.dumps(draft.opaque, ensure_ascii=False)) if draft.opaque else ""
         match draft.kind:
@@ -175,12 +178,15 @@ class ReplyBuilder:
                 finish is Finish.LENGTH and not is_json_object(text)
             ):
                 return None
-            case "call" if not draft.provider_id or (draft.provider_id, name, text) not in seen:
-                seen.add((draft.provider_id, name, text))
+            case "call":
                 arguments = open_models.unescape_arguments(text) if self._unescapes else text
                 arguments = arguments if arguments.strip() else "{}"
                 call_id = new_id("call")
                 wire_id = one_line(str(draft.provider_id), 200) or call_id
-                malformed = not is_json_object(arguments)
-                return Call(call_id, name, arguments, wire_id, malformed, opaque=opaque)
+                call = Call(
+                    call_id, name, arguments, wire_id, not is_json_object(arguments), opaque=opaque
+                )
+                if (wire_id, digest(call)) not in seen:
+                    seen.add((wire_id, digest(call)))
+                    return call
         return None

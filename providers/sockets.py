@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import aiohttp
-import orjson
 
-from .protocol import Json
+from .protocol import Json, encode
 
 # The provider closes a connection after an hour.
 _MAX_AGE_SECONDS = 50 * 60
@@ -18,7 +17,7 @@ _MAX_IDLE_SOCKETS = 2_000
 
 
 def _digest(items: Sequence[Json]) -> bytes:
-    return hashlib.sha256(orjson.dumps(items)).digest()
+    return hashlib.sha256(encode(items)).digest()
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +65,7 @@ class Socket:
             and chain.digest == _digest(items[: chain.length])
         ):
             frame |= {"previous_response_id": chain.response_id, "input": items[chain.length :]}
-        await self._connection.send_frame(orjson.dumps(frame), aiohttp.WSMsgType.TEXT)
+        await self._connection.send_frame(encode(frame), aiohttp.WSMsgType.TEXT)
 
     async def receive(self) -> str | None:
         """None once the socket has closed."""

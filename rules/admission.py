@@ -27,6 +27,9 @@ class Budget:
     held: int
     limit_id: str = ""
     resets: datetime | None = None
+    # Whose calls count against it.
+    scope: str = "account"
+    subject: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +44,8 @@ class Shortage:
     budget: Budget
     # The budget would do if other calls gave their holds back.
     only_held: bool
+    # Otherwise, how much more it needs.
+    lacking: int = 0
 
 
 def admit(
@@ -51,7 +56,7 @@ def admit(
     for budget in budgets:
         cap = needs[budget.meter].affordable(budget.room, cap)
         if cap < min(least, most):
-            return Shortage(budget, only_held=False)
+            return Shortage(budget, False, needs[budget.meter].at(min(least, most)) - budget.room)
     for budget in budgets:
         if needs[budget.meter].at(cap) > max(budget.room - budget.held, 0):
             return Shortage(budget, only_held=True)

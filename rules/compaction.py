@@ -21,6 +21,7 @@ from .sizes import estimate_tokens
 # Shares of the room for items. Together they leave about half of it free.
 RECENT_SHARE = 0.2
 USER_SHARE = 0.1
+REQUEST_SHARE = 0.25
 SUMMARY_SHARE = 0.25
 # A reasoning model needs room to think, however short the summary is to be.
 LEAST_SUMMARY_CAP = 2048
@@ -37,6 +38,15 @@ class Split:
     dropped: list[Unit]
     kept: list[Entry]
     summary_tokens: int
+
+
+def limit(window: int, output_cap: int, fixed: int, share: float) -> int:
+    """The tokens at which a context is compacted. `fixed` of them are instructions and tools."""
+    usable = window - output_cap
+    if fixed <= share * usable / 2:
+        return int(share * usable)
+    # No compaction makes those smaller, so the share is then of what they leave.
+    return fixed + int(share * ((usable if fixed < usable else window) - fixed))
 
 
 def instructions(summary_tokens: int) -> str:
@@ -89,6 +99,9 @@ def split(
     summary_tokens = max(int(room * SUMMARY_SHARE), 64)
     room = int(room / max(density, 1))
     recent, for_users = room * RECENT_SHARE, room * USER_SHARE
+    for_request = (
+        0 if any(isinstance(e.item, UserMessage) for e in required) else room * REQUEST_SHARE
+    )
     for unit in reversed(units):
         first = unit[0]
         if first.position in kept or isinstance(first.item, Compaction):
@@ -97,9 +110,11 @@ def split(
         # The model has not yet seen the last step's results, so they may take more.
         fits = size <= recent or (unit is units[-1] and size <= room / 2)
         recent = recent - size if fits else -1
-        if not fits and isinstance(first.item, UserMessage) and size <= for_users:
-            for_users -= size
-            fits = True
+        if isinstance(first.item, UserMessage):
+            # The newest request is what the turn is working on, so it may take more too.
+            if not fits and (size <= for_users or size <= for_request):
+                for_users, fits = for_users - size, True
+            for_request = 0
         if fits:
             kept.add(first.position)
     return Split(
@@ -135,7 +150,7 @@ def _lines(unit: Unit, output_bytes: int) -> str:
 def transcript(entries: Sequence[Entry], plan: Split, room_tokens: int, shrinks: int) -> str:
     """The conversation as one text, which any model takes without tools or pairing rules.
 
-    If it is too long, tool output is shrunk, then the oldest steps go. Each time that the
+    If it is too long, old tool output is shrunk, then the oldest steps go. Each time that the
     provider has still found it too long, it loses more.
     """
     dropped = {unit[0].position for unit in plan.dropped}
@@ -147,16 +162,17 @@ def transcript(entries: Sequence[Entry], plan: Split, room_tokens: int, shrinks:
         and (unit[0].position in dropped or isinstance(unit[0].item, UserMessage))
     ]
     size = room_tokens * BYTES_PER_TOKEN
-    texts = [_lines(unit, size) for unit in units]
-    if shrinks or sum(map(byte_size, texts)) > size:
-        texts = [_lines(unit, SHRUNK_OUTPUT_BYTES) for unit in units]
-    if shrinks > 1:
-        size = min(size, sum(map(byte_size, texts))) >> (shrinks - 1)
+    if shrinks:
+        size = min(size, sum(byte_size(_lines(unit, size)) for unit in units)) >> shrinks
+    texts = [_lines(unit, size // (2 * max(len(unit) - 1, 1))) for unit in units]
     excess = sum(map(byte_size, texts)) - size
-    for index, unit in enumerate(units[:-1]):
-        if excess > 0 and isinstance(unit[0].item, Step):
-            excess -= byte_size(texts[index])
-            texts[index] = ""
+    steps = [index for index, unit in enumerate(units[:-1]) if isinstance(unit[0].item, Step)]
+    for is_dropping in (False, True):
+        for index in steps:
+            if excess > 0:
+                less = "" if is_dropping else _lines(units[index], SHRUNK_OUTPUT_BYTES)
+                excess -= byte_size(texts[index]) - byte_size(less)
+                texts[index] = less
     return head_and_tail("\n".join(filter(None, texts)), size)
 
 

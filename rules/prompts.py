@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 from ..contracts.history import (
     Artifact,
@@ -10,6 +11,7 @@ from ..contracts.history import (
     Call,
     Compaction,
     Entry,
+    Item,
     Message,
     Note,
     Part,
@@ -79,7 +81,8 @@ def build(entries: Sequence[Entry], view: View) -> tuple[list[PromptItem], int]:
             moved.clear()
 
     for entry in entries:
-        item, is_withheld = entry.item, entry.position in view.withheld
+        is_withheld = entry.position in view.withheld
+        item = _blanked(entry.item) if is_withheld else entry.item
         if not isinstance(item, ToolOutput):
             flush_moved()
         match item:
@@ -97,8 +100,7 @@ def build(entries: Sequence[Entry], view: View) -> tuple[list[PromptItem], int]:
                 prefix = checksum(str(replays), prefix)
             case ToolOutput() | UserMessage():
                 move = isinstance(item, ToolOutput) and view.moves_tool_images
-                content = (Text(REJECTED),) if is_withheld else item.parts
-                parts = tuple(shown(part, move) for part in content)
+                parts = tuple(shown(part, move) for part in item.parts)
                 if isinstance(item, ToolOutput):
                     items.append(ToolOutput(wire_ids[item.call_id], parts, item.is_error))
                 else:
@@ -107,10 +109,28 @@ def build(entries: Sequence[Entry], view: View) -> tuple[list[PromptItem], int]:
                 items.append(UserMessage((Text(f"[Note from the system] {text}"),)))
             case Compaction(summary):
                 items.append(UserMessage((Text(f"{SUMMARY_HEADING}\n{summary}"),)))
+        if entry.position < view.plain_before:
+            _join_user_messages(items)
         routes = [view.images.get(image.id) for image in images_in(item)]
         prefix = checksum(f"{entry.position}{is_withheld}{routes}", prefix)
     flush_moved()
     return items, prefix
+
+
+def _join_user_messages(items: list[PromptItem]) -> None:
+    """Some chat templates want the roles to alternate."""
+    match items[-2:]:
+        case [UserMessage(first), UserMessage(second)]:
+            items[-2:] = [UserMessage(first + second)]
+
+
+def _blanked(item: Item) -> Item:
+    if isinstance(item, Step):
+        calls = (replace(call, arguments="{}") for call in item.calls)
+        return replace(item, blocks=(Message("", REJECTED), *calls))
+    if isinstance(item, ToolOutput):
+        return replace(item, parts=(Text(REJECTED),))
+    return UserMessage((Text(REJECTED),))
 
 
 def _text(part: Part) -> str:
@@ -131,40 +151,59 @@ def _neutral(blocks: tuple[Block, ...]) -> tuple[Block, ...]:
 
 
 # A stored item that the provider keeps rejecting would end every later turn. So a rejected
-# request is sent again with caution 1, without opaque reasoning and images, then with caution 2,
-# without what earlier turns left unanswered. The session keeps whichever works.
+# request is sent again with more caution, and the session keeps the first level that works:
+# 1. Without opaque reasoning and images, and with neighbouring user messages joined.
+# If an earlier turn went unanswered too, the fault may be in what is stored, so also:
+# 2. Without what went unanswered. 3. Without the last answered turn. 4. Without any earlier turn.
+_MOST_CAUTION = 4
 
 
-def _unanswered_leftovers(entries: Sequence[Entry], turn_id: str) -> list[int]:
-    positions = []
-    for entry in reversed(entries):
-        if isinstance(entry.item, Step):
-            break
-        if entry.turn_id != turn_id and isinstance(entry.item, UserMessage | ToolOutput):
-            positions.append(entry.position)
-    return positions
+def _suspects(caution: int, entries: Sequence[Entry], turn_id: str) -> set[int]:
+    answered = [index for index, entry in enumerate(entries) if isinstance(entry.item, Step)]
+    since_answer = entries[answered[-1] + 1 :] if answered else entries
+    unanswered = [
+        entry
+        for entry in since_answer
+        if entry.turn_id != turn_id and isinstance(entry.item, UserMessage | ToolOutput)
+    ]
+    if caution < 2 or not unanswered:
+        return set()
+    last_turn = entries[answered[-1]].turn_id if answered else ""
+    earlier = [e for e in entries if e.turn_id != turn_id or isinstance(e.item, Compaction)]
+    more = {2: [], 3: [entry for entry in earlier if entry.turn_id == last_turn]}.get(
+        caution, earlier
+    )
+    return {entry.position for entry in (*unanswered, *more)}
 
 
 def with_caution(
     state: ContextState, caution: int, entries: Sequence[Entry], turn_id: str
 ) -> ContextState:
-    if caution >= 1:
-        state = replace(state, plain_before=max(entry.position for entry in entries) + 1)
-    if caution >= 2:
-        withheld = {*state.withheld, *_unanswered_leftovers(entries, turn_id)}
-        state = replace(state, withheld=sorted(withheld))
-    return state
+    if not caution:
+        return state
+    withheld = sorted({*state.withheld, *_suspects(caution, entries, turn_id)})
+    return replace(state, plain_before=max(e.position for e in entries) + 1, withheld=withheld)
+
+
+def _has_extras(entries: Sequence[Entry], plain_before: int) -> bool:
+    """Whether level 1 would change anything."""
+    items = [entry.item for entry in entries if entry.position >= plain_before]
+    blocks = [block for item in items if isinstance(item, Step) for block in item.blocks]
+    has_opaque = any(not isinstance(block, Artifact) and block.opaque for block in blocks)
+    has_neighbours = any(
+        later.position >= plain_before
+        and not any(isinstance(entry.item, Step | ToolOutput) for entry in (earlier, later))
+        for earlier, later in pairwise(entries)
+    )
+    return has_opaque or has_neighbours or any(map(images_in, items))
 
 
 def more_caution(
     state: ContextState, caution: int, entries: Sequence[Entry], turn_id: str
 ) -> int | None:
     """The next level that would change the prompt, if any would."""
-    items = [entry.item for entry in entries if entry.position >= state.plain_before]
-    blocks = [block for item in items if isinstance(item, Step) for block in item.blocks]
-    has_opaque = any(not isinstance(block, Artifact) and block.opaque for block in blocks)
-    if caution < 1 and (has_opaque or any(map(images_in, items))):
+    if not caution and _has_extras(entries, state.plain_before):
         return 1
-    if caution < 2 and set(_unanswered_leftovers(entries, turn_id)) - set(state.withheld):
-        return 2
-    return None
+    tried = {*state.withheld, *_suspects(caution, entries, turn_id)}
+    levels = range(max(caution, 1) + 1, _MOST_CAUTION + 1)
+    return next((level for level in levels if _suspects(level, entries, turn_id) - tried), None)

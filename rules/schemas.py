@@ -1,15 +1,13 @@
 """JSON and JSON Schema from callers, servers and models."""
 
-import json
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-import orjson
 from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators
 from jsonschema.exceptions import best_match
 from pydantic_core import SchemaError as UnsupportedPattern
-from pydantic_core import SchemaValidator, core_schema
+from pydantic_core import SchemaValidator, core_schema, from_json
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
@@ -18,12 +16,8 @@ from ..contracts.text import one_line
 
 
 def parse_json(text: str) -> Any:
-    """Raises ValueError. The strict parser judges, and the standard one keeps large integers."""
-    orjson.loads(text)
-    try:
-        return json.loads(text)
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
+    """Raises ValueError, also for NaN and lone surrogates. Large integers are kept."""
+    return from_json(text, allow_inf_nan=False)
 
 
 def is_json_object(text: str) -> bool:
@@ -100,4 +94,7 @@ def violation(schema: dict[str, Any], value: object) -> str | None:
         error = best_match(validator.iter_errors(value))
     except (Unresolvable, RecursionError):
         return "the schema has a reference that cannot be resolved"
+    except Exception as broken:
+        # A server's schema is unchecked, and a reference may point at what is no schema.
+        return f"the schema itself is broken ({type(broken).__name__})"
     return error and one_line(f"{error.json_path}: {error.message}")

@@ -16,6 +16,7 @@ from ..contracts.history import (
     ProviderTool,
     Step,
 )
+from ..contracts.models import Model
 from ..contracts.money import Usage
 from ..contracts.text import byte_size
 from .pricing import BYTES_PER_TOKEN
@@ -58,6 +59,14 @@ def text_bytes(item: Item) -> int:
 
 def tokens(size_bytes: int) -> int:
     return math.ceil(size_bytes / BYTES_PER_TOKEN)
+
+
+def tool_output_bytes(configured_tokens: int, model: Model) -> int:
+    """The most of a tool's output that goes into history. A small window lowers it."""
+    third = (model.context_window - model.max_output_tokens) // 3
+    return BYTES_PER_TOKEN * (
+        min(configured_tokens, max(third, 100)) if third > 0 else configured_tokens
+    )
 
 
 def estimate_tokens(entries: Iterable[Entry], max_images: int) -> int:

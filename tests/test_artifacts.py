@@ -139,6 +139,14 @@ async def test_images_are_checked_by_their_bytes_and_shrunk_to_a_size():
     assert (len(fitted.data) <= 50_000, fitted.changes) == (True, ("scaled", "converted"))
 
 
+async def test_an_image_that_breaks_after_its_first_frame_is_withheld(app):
+    frames = [Picture.open(io.BytesIO(picture(seed=seed, noise=True))) for seed in range(2)]
+    frames[0].save(gif := io.BytesIO(), "GIF", save_all=True, append_images=frames[1:])
+    cut = gif.getvalue()[: gif.getvalue().rindex(b",\0\0\0\0") + 3]
+    turn = await (await app.session()).run([Image(cut)])
+    assert await routes(app, turn.session_id) == [("WITHHELD", "type")]
+
+
 async def test_a_bad_image_or_a_full_quota_never_fails_a_turn_but_refuses_a_caller(app):
     await app.as_admin("UpdateAccount", account_id="acme", terms={"artifact_quota_bytes": 10})
     turn = await app.run(shot(format="BROKEN"), shot(), tools=["screenshot"])

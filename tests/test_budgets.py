@@ -55,7 +55,7 @@ async def test_a_call_holds_its_worst_case_and_others_wait_for_the_hold(app):
     gate.open()
     assert [(await run.result()).output for run in (first, second)] == ["one", "two"]
     assert [request.max_output_tokens for request in app.sim.requests] == [1000, 1000]
-    assert (await app.workflow_history(second.turn)).to_json().count("EVENT_TYPE_TIMER_FIRED") == 0
+    assert "EXECUTION_SIGNALED" in (await app.workflow_history(second.turn)).to_json()
 
 
 async def test_a_short_budget_lowers_the_cap_and_a_cut_answer_waits_for_a_grant(app):
@@ -63,16 +63,15 @@ async def test_a_short_budget_lowers_the_cap_and_a_cut_answer_waits_for_a_grant(
     app.sim.respond = lambda request: "abc " * 600
     run = await (await client.create_session()).start("go")
     waiting = await app.waiting(run, BUDGET, client)
-    assert (waiting.wait_detail, 256 <= app.sim.requests[0].max_output_tokens < 400) == (
-        "the account's balance",
-        True,
-    )
+    assert waiting.wait_detail.startswith("the account's balance, short of micros by 3")
+    assert 256 <= app.sim.requests[0].max_output_tokens < 400
+    assert len(await app.billing("low_balance")) == 1
     assert (await app.account("tight")).held_micros == 0
     await app.grant(DOLLAR, "tight")
     updates = [update async for update in run]
     assert updates[-1].text == run.turn.output == "abc " * 600
     assert [record.outcome for record in await app.usage()] == ["cut", "completed"]
-    assert (await app.workflow_history(run.turn)).to_json().count("EVENT_TYPE_TIMER_FIRED") == 0
+    assert "EXECUTION_SIGNALED" in (await app.workflow_history(run.turn)).to_json()
 
 
 async def test_a_turn_that_waits_too_long_for_budget_fails(deploy):
@@ -151,7 +150,15 @@ async def test_a_new_period_or_a_deleted_limit_frees_a_waiting_turn(app):
 
 def test_a_limits_timer_ends_with_its_period():
     now, resets = datetime(2026, 12, 31, 23, 59, 58, tzinfo=UTC), datetime(2027, 1, 1, tzinfo=UTC)
-    row = {"id": "", "scope": "user", "meter": "cost", "amount": 0, "used": 0, "held": 0}
+    row = {
+        "id": "",
+        "subject": "",
+        "scope": "user",
+        "meter": "cost",
+        "amount": 0,
+        "used": 0,
+        "held": 0,
+    }
     for period, first in (("day", now.date()), ("month", now.date().replace(day=1))):
         assert limits._budget(row | {"period": period, "first": first}).resets == resets
     assert wait_or_give_up(WaitReason.BUDGET, "", now, now, resets, TurnsConfig()).until == resets
@@ -167,7 +174,13 @@ async def test_a_ceiling_stops_a_turn_with_its_context_intact(app, scope):
     run = await session.start("go", **(ceiling if scope == "TURN" else {}))
     assert f"{scope.lower()}'s cost limit" in (await app.waiting(run, BUDGET)).wait_detail
     await set_limit(
-        app, scope, "COST", DOLLAR, run.turn.id if scope == "TURN" else session.id, None
+        app,
+        scope,
+        "COST",
+        DOLLAR,
+        run.turn.id if scope == "TURN" else session.id,
+        None,
+        client=app.admin if scope == "TURN" else None,
     )
     assert ((await run.result()).output, app.sim.requests[1].last.text) == ("Done", "value of a")
 
@@ -193,6 +206,21 @@ async def test_holds_make_a_limit_hard_under_concurrency(app):
     [limit] = (await app.call("ListLimits")).limits
     assert (10_000 < limit.used <= 12_000, limit.held) == (True, 0)
     assert sum([(await app.turn(run.turn.id)).charged_micros for run in runs]) == limit.used
+
+
+async def test_a_released_hold_wakes_those_who_wait_for_that_budget(app):
+    gates, runs = {"ada": Gate(), "bob": Gate()}, []
+    app.sim.respond = lambda request: Reply("ok", gate=gates.get(request.last.text))
+    for user, waiters in (("ada", 3), ("bob", 1)):
+        await set_limit(app, "USER", "COST", 8000, user)
+        await (await app.session()).start(user, user=user)
+        await gates[user].reached()
+        for _ in range(waiters):
+            runs.append(await (await app.session()).start("go", user=user))
+            await app.waiting(runs[-1], BUDGET)
+    gates["bob"].open()
+    history = await app.workflow_history(await runs[-1].result())
+    assert "EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED" in history.to_json()
 
 
 async def test_more_than_was_held_is_charged_as_far_as_budgets_allow(app):

@@ -106,7 +106,7 @@ async def test_an_overflow_is_recovered_even_when_the_summary_request_overflows_
         (Reply("Cut o", finish="length"), 2),
         (Reply("Let me see.", STEP.calls), 2),
         (Reply(["longer " * 9000], usage=Tokens(1, 1)), 1),
-        (Fault("server_error"), 4),
+        (Fault("server_error"), 8),
         (Fault("overflow"), 5),
         (Fault("invalid"), 1),
     ],
@@ -115,7 +115,7 @@ async def test_a_bad_summary_is_never_installed_and_old_steps_are_elided_instead
     deploy, bad, tries
 ):
     app = await deploy(models=SMALL)
-    working(app, 14, lambda request: bad)
+    working(app, 15, lambda request: bad)
     turn = await app.run(tools=["long_output"])
     [done] = await compactions(app, turn)
     assert (turn.output, done.elided, sum(map(is_summary, app.sim.requests))) == (
@@ -131,6 +131,37 @@ async def test_the_providers_count_decides_even_where_it_is_far_above_our_estima
     dense = Reply(calls=STEP.calls, usage=Tokens(95_000))
     [done] = await compactions(app, await app.run(*[STEP] * 5, dense, tools=["long_output"]))
     assert done.tokens_before > 95_000 > 2 * done.tokens_after
+
+
+async def test_an_outage_at_the_threshold_leaves_the_context_whole(app):
+    app.sim.script(Reply("Remember me.", usage=Tokens(95_000)))
+    session = await app.session()
+    await session.run("one")
+    app.sim.respond = lambda request: Fault("quota")
+    turn = await (await session.start("two")).wait()
+    assert (turn.failure.code, await compactions(app, turn)) == ("provider_credentials", [])
+
+
+@pytest.mark.parametrize(
+    ("instructions", "task", "lines"),
+    [("x" * 11_000, "task", 10), ("", "t" * 2400, 100), ("", "task", 3000)],
+    ids=["long instructions", "a long task", "long output"],
+)
+async def test_the_task_and_the_newest_result_survive_a_small_window(
+    deploy, instructions, task, lines
+):
+    app = await deploy(models=SMALL)
+    app.sim.context_window, left = 4000, iter(range(20))
+    step = Reply(calls=[Call("long_output", {"lines": lines})])
+    app.sim.respond = lambda r: (
+        " " if is_summary(r) else "Done" if next(left, None) is None else step
+    )
+    turn = await (await app.session("long_output", instructions=instructions)).run(task)
+    assert await compactions(app, turn)
+    for request in [request for request in app.sim.requests if not is_summary(request)][1:]:
+        assert request.last.role == "tool" and task in [
+            message.text for message in request.messages
+        ]
 
 
 async def test_a_transient_failure_of_the_summary_is_retried(deploy):

@@ -141,6 +141,24 @@ async def test_cancel_and_pause_reach_the_whole_tree_and_a_childs_cancel_is_an_e
     await until(lambda: app.sql("SELECT FROM sessions HAVING count(active_turn_id) = 0"))
 
 
+async def test_a_delegate_that_leaves_the_queue_under_a_paused_parent_is_paused(app):
+    twice = Reply(calls=[delegate("a", name="x")] * 2)
+    play(app, root=[twice, "Done"], a=[Reply("never", gate=(gate := Gate())), "Second"])
+    session = await app.session(sub_agents=[sub("a")])
+    run = await session.start("go")
+    await gate.reached()
+    await app.waiting(run, pb.WAIT_REASON_DELEGATE)
+    await app.call("PauseTurn", turn_id=run.turn.id)
+    first, second = await children(app, session.id)
+    await app.call("CancelTurn", turn_id=first.id)
+    await app.waiting(
+        await app.client.session(second.session_id).attach(second.id), pb.WAIT_REASON_PAUSED
+    )
+    await app.call("ResumeTurn", turn_id=run.turn.id)
+    await run.result()
+    assert (await replies(app, session.id))[1] == ("Second", False)
+
+
 async def test_fan_out_is_bounded_and_children_spend_the_roots_ceiling(app):
     play(
         app,

@@ -101,4 +101,5 @@ async def test_structured_output_is_repaired_twice_at_most(app):
 def test_schemas_never_fetch_loop_or_backtrack():
     assert "cannot be resolved" in violation({"$ref": "http://127.0.0.1:9/schema"}, 1)
     assert "cannot be resolved" in violation({"$ref": "#"}, 1)
+    assert "is broken" in violation({"type": "int"}, 1)
     assert "does not match" in violation({"pattern": "^(a+)+$"}, "a" * 100 + "!")

@@ -132,12 +132,23 @@ async def test_a_sink_gets_signed_cloud_events_and_a_dead_one_delays_and_loses_n
 
         async def is_reported():
             meter, behind = (await app.as_admin("ListSinks")).sinks
-            return meter.lag_seconds == 0 < behind.lag_seconds and behind.last_error == "503"
+            return meter.lag_seconds == 0 < behind.lag_seconds and stored[0].id in behind.last_error
 
         await until(is_reported)
         assert {event["id"] for event in dead.attempts} == {stored[0].id}
         dead.status = lambda event: 200
         await until(lambda: dead.events == receiver.events)
+
+
+async def test_an_account_whose_events_keep_failing_holds_up_no_other(deploy, receiver):
+    receiver.status = lambda event: 404 if event["subject"] == "acme" else 204
+    app = await deploy(sinks={"books": receiver.sink()})
+    await until(lambda: receiver.attempts)
+    await app.new_account("other", 1)
+    await until(lambda: receiver.accepted)
+    receiver.status = lambda event: 204
+    await until(lambda: app.sql("SELECT FROM sinks WHERE position = 2"))
+    assert [event["subject"] for event in receiver.accepted] == ["other", "acme"]
 
 
 async def test_a_refused_event_is_parked_visibly_and_a_replay_sends_it_again(deploy, receiver):

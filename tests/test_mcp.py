@@ -87,6 +87,28 @@ async def test_names_are_mapped_and_policies_only_tighten(deploy):
     assert (await app.events(session.id, "tool_called"))[2].display_name == "Take effect"
 
 
+async def test_a_name_stays_its_servers_while_that_is_down(app):
+    await app.reload(mcp={"staging": await http_server(app, policy="ask"), "prod": stdio_server()})
+    app.sim.script(Reply(calls=[Call("count")]))
+    run = await (await app.session("staging", "prod")).start("go")
+    [action] = (await app.waiting(run, pb.WAIT_REASON_ACTION)).pending_actions
+    await app.kill(app.processes[0])
+    await app.call("ResolveAction", action_id=action.id, approval={"approved": True})
+    assert (await seen(run, "tool_finished")).result.is_error
+    await run.result()
+    assert ["count" in app.sim.requests[1].tools, "prod__count" in app.sim.requests[1].tools] == [
+        False,
+        True,
+    ]
+
+
+async def test_a_gateways_error_after_the_call_leaves_its_outcome_unknown(app):
+    await app.reload(mcp={"remote": await http_server(app)})
+    assert "outcome of this call is unknown" in await result_of(
+        app, await app.session("remote"), Call("behind_gateway")
+    )
+
+
 async def test_a_server_that_dies_or_never_starts_is_an_error_result(deploy):
     app = await deploy(mcp={"local": stdio_server(), "absent": {"command": ["no-such-program"]}})
     app.sim.script(

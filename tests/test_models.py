@@ -190,8 +190,30 @@ async def test_a_stored_item_that_the_provider_rejects_does_not_poison_the_sessi
     )
     session = await app.session()
     assert (await (await session.start("poison")).wait()).failure.code == "provider_rejected"
-    assert (await session.run("harmless")).output == "Saw 2"
-    assert ((await session.run("more")).output, len(app.sim.requests)) == ("Saw 4", 4)
+    assert (await session.run("harmless")).output == "Saw 1"
+    assert ((await session.run("more")).output, len(app.sim.requests)) == ("Saw 3", 5)
+
+
+async def test_a_rejected_answer_or_a_template_that_wants_alternating_roles_heals_too(app):
+    def strict(request):
+        roles = [message.role for message in request.messages]
+        is_refused = "poison" in str(request.body) or any(a == b for a, b in pairwise(roles))
+        return Fault("invalid") if is_refused else " | ".join(m.text[:4] for m in request.messages)
+
+    app.sim.respond = strict
+    app.sim.script("Kept", "poison")
+    session = await app.session()
+    ends = [await (await session.start(text)).wait() for text in ("one", "two", "three", "four")]
+    assert [turn.failure.code for turn in ends] == ["", "", "provider_rejected", ""]
+    assert (
+        ends[-1].output.startswith("one | Kept | [Con") and "four" in app.sim.requests[-1].last.text
+    )
+
+
+async def test_a_schema_with_a_huge_integer_is_sent_as_it_is(app):
+    schema = {"type": "object", "properties": {"n": {"maximum": 10**30}}}
+    await app.run(caller_tools=[{"name": "mine", "parameters_json": json.dumps(schema)}])
+    assert app.sim.requests[0].body["tools"][0]["function"]["parameters"] == schema
 
 
 def test_with_no_file_the_vendors_models_have_catalog_prices_and_windows():

@@ -22,6 +22,8 @@ PIECES = [
     CALL,
     XML,
     "```",
+    "`",
+    "~~~",
     "<tool_call>",
     "</tool_call>",
     "<",
@@ -52,6 +54,10 @@ def split(*chunks, **profile):
         (f"```\n{CALL}\n```", [("message", f"```\n{CALL}\n```")]),
         (CALL.replace("lookup", "other"), [("message", CALL.replace("lookup", "other"))]),
         (f"<think>{CALL}</think>", [("reasoning", CALL)]),
+        (f"~~~\n{CALL}\n~~~", [("message", f"~~~\n{CALL}\n~~~")]),
+        (f"````\n```\n{CALL}\n````", [("message", f"````\n```\n{CALL}\n````")]),
+        (f"`{CALL}` <think>", [("message", f"`{CALL}` <think>")]),
+        (f"It`s\n{CALL}", [("message", "It`s\n"), ("call", '{"key": "a"}')]),
         (CALL[:40], [("carry", CALL[:40])]),
         ("a < b, <thin", [("message", "a < b, <thin")]),
     ],
@@ -98,7 +104,9 @@ async def test_a_users_control_tokens_reach_the_model_inert_and_come_back_whole(
 
 async def test_the_rest_of_a_cut_off_call_is_asked_for_twice_at_most(deploy):
     app = await deploy(models=PROFILE)
-    turn = await app.run(CALL[:30], CALL[30:45], CALL[45:], "Done", tools=["lookup"])
+    turn = await app.run(
+        CALL[:30], f"<think>Hm.</think>{CALL[30:45]}", CALL[45:], "Done", tools=["lookup"]
+    )
     assert (turn.output, app.sim.requests[-1].last.text) == ("Done", "value of a")
     turn = await app.run(CALL[:30], CALL[30:35], CALL[35:40], tools=["lookup"])
     assert (turn.stop_reason, len(app.sim.requests)) == (pb.STOP_REASON_TRUNCATED, 7)

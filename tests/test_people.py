@@ -94,6 +94,17 @@ async def test_an_answer_that_comes_while_another_tool_runs_is_not_missed(app, t
     assert ((await run.result()).execution_generation, results(app)) == (1, ["red", "done"])
 
 
+async def test_an_approved_call_does_not_wait_for_a_slower_sibling(deploy):
+    app = await deploy(tools={"lookup": {"policy": "ask"}})
+    slow = Call("effect", {"log": "/dev/null", "wait_for": "never"})
+    app.sim.script(Reply(calls=[slow, Call("lookup", {"key": "a"})]))
+    session = await app.client.create_session(
+        tools=["effect", "lookup"], on_approval=lambda _: True
+    )
+    finished = await seen(await session.start("go"), "tool_finished")
+    assert finished.result.content[0].text == "value of a"
+
+
 async def test_an_action_expires_into_a_result_and_a_cancel_closes_it(deploy):
     app = await deploy(turns={"action_seconds": 0.05})
     turn = await app.run(Reply(calls=[ASK]), tools=["ask_user"])

@@ -77,6 +77,14 @@ def test_ollama_reuses_index_zero_and_may_omit_the_finish_reason():
     assert gateway.builder.finish is None
 
 
+def test_a_call_without_its_arguments_is_no_answer_and_respacing_makes_no_second_call():
+    cut = exchange("openai-chat", dialect="ollama")
+    cut._take([json.dumps(fragment("", "lookup", index=0, id="a")), "[DONE]"], 0)
+    assert cut.builder.finish is None
+    twice = [fragment(text, "lookup", index=0, id="a") for text in ('{"key":"a"}', '{"key": "a"}')]
+    assert len(calls(decode("openai-chat", [*twice, chunk("stop")]))) == 1
+
+
 def test_vllm_interleaves_calls_and_some_servers_repeat_the_name():
     frames = [
         fragment("", "lookup", index=0, id="a"),
@@ -157,6 +165,8 @@ def test_each_dialect_gets_only_the_fields_that_it_knows(dialect, expected):
             },
             "credentials",
         ),
+        (400, {"error": {"message": "Invalid schema for function 'get_rate_limit'"}}, "rejected"),
+        (403, {"error": {"code": 403, "message": "This model requires moderation."}}, "rejected"),
         (404, {"error": "model 'x' not found"}, "rejected"),
         (502, "<html>Bad Gateway</html>", "transient"),
         (200, {"error": {"type": "overloaded_error"}}, "overloaded"),

@@ -89,6 +89,29 @@ async def test_after_a_cancel_untaken_input_is_the_next_turn(app):
     assert said(app.sim.requests[-1])[-4:] == ["one", "two", "You said: two", "queued"]
 
 
+async def test_input_that_moves_on_runs_with_its_own_agent_and_no_other_turns_schema(app):
+    app.sim.script(Reply("{}", gate=(gate := Gate())))
+    session = await app.session(instructions="Old.")
+    await session.start("go", output_schema_json='{"type": "object"}')
+    await gate.reached()
+    await app.call("UpdateSession", session_id=session.id, agent={"instructions": "New."})
+    await session.start("by the way", **LATER)
+    gate.open()
+    await until(lambda: app.sql("SELECT FROM turns HAVING count(stop_reason) = 2"))
+    assert app.sim.requests[1].instructions == "New."
+
+
+async def test_an_interrupt_takes_over_the_input_that_was_not_taken(deploy):
+    app = await deploy(worker=False)
+    session = await app.session()
+    await session.start("one")
+    await session.start("two", **STEER)
+    run = await session.start("three", if_busy=pb.IF_BUSY_INTERRUPT)
+    await app.start_node("worker")
+    await run.result()
+    assert [said(request) for request in app.sim.requests] == [["one", "two", "three"]]
+
+
 async def test_steering_replaces_the_nudge(app):
     session, run, gate = await held(app, Reply(" "))
     await session.start("hello?", **STEER)

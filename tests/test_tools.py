@@ -68,6 +68,16 @@ async def test_each_way_that_a_call_fails_is_a_result_that_the_model_can_act_on(
     assert turn.output == "Done"
 
 
+async def test_exceptions_that_asyncio_treats_specially_are_error_results_too(deploy):
+    names = ["exhausted", "abandoned"]
+    app = await deploy(tools={name: {"function": f"support.tools:{name}"} for name in names})
+    await app.run(Reply(calls=[Call(name) for name in names]), tools=names)
+    assert results(app.sim.requests[1]) == [
+        "Error: RuntimeError: StopIteration",
+        "Error: CancelledError:",
+    ]
+
+
 async def test_the_fourth_identical_failing_call_in_a_row_is_refused(app):
     same = [Reply(calls=[Call("explode", arguments)]) for arguments in ("{}", "{ }", "{}", "{}")]
     other = Reply(calls=[Call("lookup", {"key": "a"})])

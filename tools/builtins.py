@@ -20,7 +20,7 @@ from ..db.receipts import finish_call, open_action, receipt_of
 from ..db.rows import TurnRow
 from ..db.transaction import Transaction
 from ..rules.plans import freeze
-from ..rules.pricing import BYTES_PER_TOKEN
+from ..rules.sizes import tool_output_bytes
 from .context import ToolContext, ToolError
 from .tool import ExternalTool, InternalTool, Result
 
@@ -183,11 +183,10 @@ class Builtins:
             raise ToolError(f"This session has no stored output {artifact_id!r}.")
         if start >= receipt.size_bytes:
             raise ToolError(f"The artifact has only {receipt.size_bytes} bytes.")
+        cap = tool_output_bytes(self.config.tool_output_tokens, self.frozen.plan.models[0])
         try:
             # A page with its footer stays under the cap that would store it again.
-            page = await store.read(
-                artifact_id, start, self.config.tool_output_tokens * BYTES_PER_TOKEN - 100
-            )
+            page = await store.read(artifact_id, start, cap - 100)
         except Unreadable as error:
             raise ToolError(
                 f"The artifact is {receipt.unavailable_reason or error.reason}."

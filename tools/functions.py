@@ -30,6 +30,14 @@ def load_functions(config: Config) -> dict[str, ExternalTool]:
     }
 
 
+def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    try:
+        return function(**arguments)
+    except StopIteration as error:
+        # A future cannot hold this one, and would never resolve.
+        raise RuntimeError("StopIteration") from error
+
+
 def _tool(name: str, rules: PythonToolConfig, function: Callable[..., Any]) -> ExternalTool:
     signature = Signature(function, injected=ToolContext)
 
@@ -43,7 +51,7 @@ def _tool(name: str, rules: PythonToolConfig, function: Callable[..., Any]) -> E
         if inspect.iscoroutinefunction(function):
             value = await function(**arguments)
         else:
-            in_context = partial(contextvars.copy_context().run, function, **arguments)
+            in_context = partial(contextvars.copy_context().run, _call, function, arguments)
             value = await asyncio.get_running_loop().run_in_executor(_threads, in_context)
         return Result(result_content(await value if inspect.isawaitable(value) else value))
 

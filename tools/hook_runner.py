@@ -13,7 +13,7 @@ from ..contracts.config import Config
 from ..contracts.text import one_line, well_formed
 from ..contracts.turns import End, Progress
 from .hooks import Ask, Cut, Deny, Guide, Hook, Stop, TurnInfo
-from .tool import load_plugin
+from .tool import is_own_fault, load_plugin
 
 log = structlog.get_logger()
 _STREAM_GAP_SECONDS = 0.1
@@ -72,7 +72,9 @@ class Hooks:
             try:
                 async with asyncio.timeout(self._config[name].timeout_seconds):
                     verdicts.add(await getattr(hook, moment)(*arguments))
-            except Exception:
+            except (Exception, asyncio.CancelledError) as error:
+                if not is_own_fault(error):
+                    raise
                 log.exception("a hook failed", hook=name, moment=moment)
                 if moment == "before_tool":
                     verdicts.add(Deny(f"the guard {name} failed"))

@@ -21,6 +21,8 @@ from .context import ToolContext, ToolError
 from .tool import OutcomeUnknown, Result
 
 _MAX_LISTED_TOOLS = 1_000
+# Only these say that a call never began. A gateway's 504 comes as an internal error.
+_REFUSALS = (mcp_types.INVALID_REQUEST, mcp_types.METHOD_NOT_FOUND, mcp_types.INVALID_PARAMS)
 
 
 class Unreachable(Exception):
@@ -119,9 +121,12 @@ class Connection:
             raise ToolError(
                 f"Server {self._name} has lost its session, and did not run this."
             ) from None
-        except mcp.ConnectionClosedError:
-            self.close()
-            raise OutcomeUnknown(f"The connection to server {self._name} was lost.") from None
+        except Exception as error:
+            if isinstance(error, mcp.MCPError) and error.code in _REFUSALS:
+                raise
+            if isinstance(error, mcp.ConnectionClosedError):
+                self.close()
+            raise OutcomeUnknown(f"Server {self._name} gave no result ({_cause(error)}).") from None
         content = [part for block in result.content for part in _parts(block)]
         if not content and result.structured_content is not None:
             content = [Text(json.dumps(result.structured_content))]

@@ -1,5 +1,6 @@
 """A tool as an attempt sees it, whatever stands behind it."""
 
+import asyncio
 import importlib
 import sys
 from collections.abc import Awaitable, Callable, Sequence
@@ -51,6 +52,12 @@ class InternalTool:
 
 
 Tool = ExternalTool | InternalTool
+
+
+def is_own_fault(error: BaseException) -> bool:
+    """Whether a tool or hook raised this, and its task is not being cancelled from outside."""
+    task = asyncio.current_task()
+    return not (isinstance(error, asyncio.CancelledError) and task and task.cancelling())
 
 
 def load_plugin(path: str, folder: Path, setting: str, make: Callable[[Any], Any]) -> Any:

@@ -26,10 +26,11 @@ _DOWN = "unavailable"
 
 
 class Toolbox:
-    def __init__(self, pool: McpPool, servers: list[Server]) -> None:
+    def __init__(self, pool: McpPool, servers: list[Server], owners: Mapping[str, str]) -> None:
         self.tools: dict[str, Tool] = {}
         self._pool = pool
         self._servers = {server.name: server for server in servers}
+        self.owners = {name: owner for name, owner in owners.items() if owner in self._servers}
         self.unavailable: dict[str, str] = {}
         self._offers: dict[bool, tuple[list[ToolSpec], str]] = {}
 
@@ -39,7 +40,14 @@ class Toolbox:
         policy = strictest(tool.rules.policy, *(_POLICIES.get(p, "allow") for p in asked))
         shown = tool.rules.display_name or tool.spec.name
         rules = tool.rules.model_copy(update={"policy": policy, "display_name": shown})
-        name = offered_name(tool.spec.name, source, self.tools)
+        others = [name for name, owner in self.owners.items() if owner != source]
+        name = offered_name(
+            tool.spec.name,
+            source,
+            {*self.tools, *others} if source in self._servers else self.tools,
+        )
+        if source in self._servers and len(self._servers) > 1:
+            self.owners[name] = source
         self.tools[name] = replace(tool, spec=replace(tool.spec, name=name), rules=rules)
 
     def offer(self, has_stored_output: bool) -> tuple[list[ToolSpec], str]:
@@ -103,7 +111,7 @@ async def open_toolbox(
     agent = own.frozen.agent
     refs = {ref.name: ref for ref in agent.tools}
     servers = [Server(session.id, n, config.mcp[n], config.folder) for n in refs if n in config.mcp]
-    box = Toolbox(pool, servers)
+    box = Toolbox(pool, servers, session.context.tool_owners)
     implied = {
         "delegate": agent.sub_agents,
         "ask_parent": session.delegate_name,

@@ -16,6 +16,9 @@ from ..rules.retries import backoff
 
 _ATTEMPTS_PER_RUN = 50
 _ATTEMPTS_SHOWN = 10
+# A claim fails its turn after five. This is for a claim that itself crashes: the workflow closes,
+# and the reconciler ends the turn.
+_MAX_CRASHES = 20
 # Heartbeats find a dead attempt. This only has to outlast any real one.
 _LONGEST_ATTEMPT = timedelta(days=30)
 
@@ -69,7 +72,7 @@ class TurnWorkflow:
     async def _run_attempts(self, args: TurnArgs) -> Outcome | TurnArgs:
         """The turn's ending, or the arguments of a new run that will carry on."""
         fault: Fault = ""
-        number, setbacks = args.attempts, 0
+        number, setbacks, crashes = args.attempts, 0, 0
         while True:
             number += 1
             saw_cancel = self._is_cancel_recorded
@@ -80,6 +83,9 @@ class TurnWorkflow:
                 return outcome
             if outcome.kind == "waiting":
                 await self._wait(outcome, saw_cancel)
+            crashes = crashes + 1 if fault == "error" else 0
+            if crashes == _MAX_CRASHES:
+                return Outcome("failed", "internal_error")
             setbacks = setbacks + 1 if outcome.kind == "outage" else 0
             # The first lost worker is replaced at once.
             if setbacks > (fault == "timeout"):

@@ -451,6 +451,8 @@ Global___ChargeRefunded: _TypeAlias = ChargeRefunded  # noqa: Y015
 
 @_typing.final
 class LowBalance(_message.Message):
+    """The balance has fallen to its threshold, or is too low for a turn to go on."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     THRESHOLD_MICROS_FIELD_NUMBER: _builtins.int

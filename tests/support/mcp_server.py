@@ -5,7 +5,9 @@ import os
 import sys
 from pathlib import Path
 
+import uvicorn
 from mcp.server.mcpserver import Context, Image, MCPServer
+from starlette.responses import PlainTextResponse
 
 from support.tools import picture
 
@@ -62,7 +64,15 @@ def die() -> str:
     os._exit(1)
 
 
+async def gateway(scope, receive, send):
+    """Answers 504 in place of one tool's result."""
+    times_out = (b"mcp-name", b"behind_gateway") in scope.get("headers", ())
+    await (PlainTextResponse("timed out", 504) if times_out else http_app)(scope, receive, send)
+
+
 if len(sys.argv) > 1:
-    server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+    server.add_tool(count, "behind_gateway")
+    http_app = server.streamable_http_app()
+    uvicorn.run(gateway, host="127.0.0.1", port=int(sys.argv[1]), log_level="error")
 else:
     server.run()

@@ -37,6 +37,15 @@ def explode(politely: bool = False) -> str:
     raise ToolError("No such order.") if politely else RuntimeError("the fuse was lit")
 
 
+def exhausted() -> str:
+    return next(iter(()))
+
+
+async def abandoned() -> str:
+    (subtask := asyncio.get_running_loop().create_future()).cancel()
+    return await subtask
+
+
 def whoami(context: ToolContext) -> dict:
     return asdict(context)
 

@@ -139,6 +139,9 @@ CREATE TABLE inputs (
     session_id text NOT NULL,
     id text NOT NULL,
     item json NOT NULL,
+    -- Of steering: what it will run with if it becomes a turn of its own.
+    agent bytea,
+    plan json,
     PRIMARY KEY (session_id, id)
 );
 
