@@ -65,7 +65,7 @@ def run_everything(path: Path | None, data_dir: Path, with_worker: bool) -> None
             )
 
         async def run() -> None:
-            await prepare(settings, create_bucket=stack.s3 is not None)
+            await prepare(settings, create_bucket=True)
             await serve_until_stopped(
                 settings, path, ["api", "worker"] if with_worker else ["api"], announce
             )

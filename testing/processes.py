@@ -4,6 +4,7 @@ import os
 import pwd
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -92,9 +93,13 @@ class Process:
         return child.wait()
 
 
-def as_nobody() -> dict[str, Any]:
-    """Popen's arguments for a program that refuses to run as root."""
-    if os.geteuid() != 0:
-        return {}
-    nobody = pwd.getpwnam("nobody")
-    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": [], "cwd": "/"}
+def as_user(user: pwd.struct_passwd) -> list[str]:
+    """The start of a command that runs the rest as another user.
+
+    Popen's own `user` would fork this process, which gRPC's threads do not always survive.
+    """
+    script = (
+        f"import os, sys; os.setgroups([]); os.setgid({user.pw_gid}); os.setuid({user.pw_uid}); "
+        "os.chdir('/'); os.execv(sys.argv[1], sys.argv[1:])"
+    )
+    return [sys.executable, "-I", "-S", "-c", script]

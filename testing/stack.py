@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import pwd
 import random
 import secrets
 import shlex
@@ -14,12 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from ..contracts.errors import SetupError
 from ..contracts.text import one_line
 from .install import programs
-from .processes import Process, as_nobody
+from .processes import Process, as_user
 
 HOST = "127.0.0.1"
 _handed_out: set[int] = set()
@@ -112,13 +113,17 @@ class Stack:
         return free_port(usual if self._usual_ports else None)
 
     def _postgres(self, password: str) -> Process:
-        tools, port, options = programs(), self._port(5432), as_nobody()
+        tools, port = programs(), self._port(5432)
+        runner: list[str] = []
+        options: dict[str, Any] = {}
         home = self.folder / "postgres"
         home.mkdir(exist_ok=True)
         reachable = home
-        if options:
-            # `nobody` reaches the folder through a descriptor, so it may lie under root's home.
-            os.chown(home, options["user"], options["group"])
+        if os.geteuid() == 0:
+            # Postgres refuses root. `nobody` reaches the folder through a descriptor, so the
+            # folder may lie under root's home.
+            runner = as_user(nobody := pwd.getpwnam("nobody"))
+            os.chown(home, nobody.pw_uid, nobody.pw_gid)
             descriptor = fcntl.fcntl(
                 opened := os.open(home, os.O_RDONLY), fcntl.F_DUPFD_CLOEXEC, 20
             )
@@ -140,6 +145,7 @@ class Stack:
             (home / "password").write_text(password)
             os.chmod(home / "password", 0o644)
             command: list[str | Path] = [
+                *runner,
                 tools / "initdb",
                 "-D",
                 reachable / "new",
@@ -174,6 +180,7 @@ class Stack:
         return Process(
             "Postgres",
             [
+                *runner,
                 tools / "postgres",
                 "-D",
                 reachable / "data",

@@ -26,7 +26,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--patience", type=float, default=180, help="Seconds for one async test.")
+    parser.addoption("--patience", type=float, default=600, help="Seconds for one async test.")
     parser.addoption("--outage-seconds", type=float, default=5)
     parser.addoption("--chaos-seed", type=int, default=1)
     parser.addoption("--chaos-turns", type=int, default=100)

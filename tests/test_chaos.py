@@ -29,7 +29,7 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
                 api: {"api": api, "base_url": app.sim.url, "progress_seconds": 2} for api in APIS
             },
             models={
-                api: model(provider=api, context_window=6000, max_output_tokens=300) for api in APIS
+                api: model(provider=api, context_window=3500, max_output_tokens=300) for api in APIS
             },
             mcp={"remote": await http_server(app)},
             sinks={"books": receiver.sink()},
@@ -54,7 +54,8 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
         )
         app.sim.respond = load.respond
         async with asyncio.TaskGroup() as group:
-            helpers = [group.create_task(load.top_up()), group.create_task(audit_meanwhile(app))]
+            beside = (load.top_up(), load.fail_if_stuck(), audit_meanwhile(app))
+            helpers = [group.create_task(each) for each in beside]
             await asyncio.gather(
                 group.create_task(load.run()),
                 group.create_task(faults.run(load, max(turns // 20, 10))),

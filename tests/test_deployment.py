@@ -76,13 +76,13 @@ async def test_the_compose_files_commands_and_settings_run_as_plain_processes(de
         "127.0.0.1"
     }
     app = await deploy(worker=False)
-    await app.sql("DROP SCHEMA public CASCADE")
-    await app.sql("CREATE SCHEMA public")
+    await app.sql(f"CREATE DATABASE {app.name}_empty")
     # Only the addresses of other containers, and their credentials, differ here.
     local = app.env | {
         "TURNGATE_S3_BUCKET": app.name.replace("_", "-"),
         "TURNGATE_OTLP_ENDPOINT": "",
     }
+    local["TURNGATE_DATABASE_URL"] += "_empty"
     local["TURNGATE_S3_PUBLIC_ENDPOINT"] = local["TURNGATE_S3_ENDPOINT"]
     settings = {
         name: value

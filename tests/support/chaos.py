@@ -73,16 +73,27 @@ class Load:
                 on_approval=lambda action: chance.random() < 0.7,
                 generate_title=chance.random() < 0.2,
             )
-            watcher = asyncio.create_task(
-                self._watch(client, session.id, random.Random(chance.random()))
-            )
-            try:
-                for _ in range(min(chance.randint(1, 8), self.turns)):
+            async with asyncio.TaskGroup() as group:
+                watching = self._watch(client, session.id, random.Random(chance.random()))
+                watcher = group.create_task(watching)
+                for _ in range(chance.randint(1, 8)):
                     if self.started < self.turns:
                         await self._turn(session, chance)
                 await self._finish(session)
-            finally:
                 watcher.cancel()
+
+    async def fail_if_stuck(self, seconds=120):
+        """Names the turns that have not ended, if none has for this long."""
+        while True:
+            ended = self.ended
+            await asyncio.sleep(seconds)
+            if self.ended == ended and self.ended < self.turns:
+                rows = await self.app.sql(
+                    "SELECT * FROM turns WHERE end_time IS NULL OR check_time IS NOT NULL"
+                )
+                raise AssertionError(
+                    [{k: v for k, v in r.items() if k not in ("plan", "agent")} for r in rows]
+                )
 
     async def _start(self, session, **options):
         while True:
@@ -168,7 +179,7 @@ class Faults:
             self.injected[kind] += 1
 
     async def _restart(self, process, number, down=0.0):
-        await asyncio.to_thread(process.stop, number)
+        await asyncio.to_thread(process.stop, number, 4)
         await asyncio.sleep(down)
         await asyncio.to_thread(process.start)
 

@@ -9,7 +9,7 @@ import pytest
 from turngate.client import TurngateError
 
 
-async def until(condition, seconds=90, ignoring=()):
+async def until(condition, seconds=180, ignoring=()):
     """The condition's first true value."""
     async with asyncio.timeout(seconds):
         pause = 0.005

@@ -1,0 +1,115 @@
+"""The ways in which a step's model call ends. Each is one transaction."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ..contracts import pb
+from ..contracts.history import Block, Step
+from ..contracts.history import Call as ToolCall
+from ..contracts.models import ProviderFailure, Reply
+from ..db.deltas import DeltaStream
+from ..db.history import record_step
+from ..db.rows import TurnRow
+from ..db.transaction import Transaction
+from ..rules import prompts, retries, steps
+from ..rules.tools import with_usable_ids
+from ..tools.hook_runner import Verdicts
+from .model_calls import Call
+from .prompting import Fullness, Prompt
+from .turn import ClaimedTurn
+
+
+@dataclass(frozen=True, slots=True)
+class StepEnding:
+    turn: ClaimedTurn
+    call: Call
+    prompt: Prompt
+    fullness: Fullness
+    stream: DeltaStream
+    verdicts: Verdicts
+
+    async def commit(self) -> None:
+        call, result = self.call, self.call.result
+        if isinstance(result, ProviderFailure):
+            await call.commit("failed", partial(self._failed, result))
+        elif result is None or self.verdicts.cut or self.verdicts.stop:
+            await call.commit("cut", self._cut_by_hook)
+        elif call.is_cut_by_budget:
+            await call.commit("cut", self._cut_by_budget)
+        else:
+            reply = replace(result, blocks=await self._blocks(result))
+            await call.commit("completed", partial(self._replied, reply))
+
+    async def _blocks(self, reply: Reply) -> tuple[Block, ...]:
+        turn = self.turn
+
+        def named(block: Block) -> Block:
+            if isinstance(block, ToolCall) and (tool := turn.toolbox.tools.get(block.name)):
+                return replace(block, display_name=tool.rules.display_name or "")
+            return block
+
+        images = [await turn.store.put_image(image) for image in reply.images]
+        return (*map(named, with_usable_ids(reply.blocks, turn.context)), *images)
+
+    def _discard(self, tx: Transaction, row: TurnRow, reason: str) -> None:
+        if tx.session_of(row).delta_count:
+            discarded = pb.OutputDiscarded(model_call_id=self.call.id, reason=reason)
+            tx.emit(row, pb.Event(output_discarded=discarded))
+
+    def _failed(self, failure: ProviderFailure, tx: Transaction, row: TurnRow) -> None:
+        turn, progress = self.turn, row.progress
+        self._discard(tx, row, f"provider_{failure.kind}")
+        state = tx.session_of(row).context
+        more = prompts.more_caution(state, progress.retries.caution, turn.context, row.id)
+        models, clock = len(turn.frozen.plan.models), self.call.clock(tx)
+        retries.after_step_failure(progress, failure, clock, models=models, more_caution=more)
+        self.verdicts.apply(progress)
+
+    def _cut_by_hook(self, tx: Transaction, row: TurnRow) -> None:
+        self._discard(tx, row, "hook")
+        if self.verdicts.cut:
+            steps.after_cut(row.progress, self.verdicts.cut)
+        self.verdicts.apply(row.progress)
+
+    def _cut_by_budget(self, tx: Transaction, row: TurnRow) -> None:
+        self._discard(tx, row, "budget")
+        self.call.wait_for_more_budget(row.progress)
+
+    def _replied(self, reply: Reply, tx: Transaction, row: TurnRow) -> None:
+        turn, prompt, report = self.turn, self.prompt, self.call.report
+        state = tx.session_of(row).context
+        state.plain_before, state.withheld = prompt.state.plain_before, prompt.state.withheld
+        # Provider-run tools make the count a sum over several passes, and no measure of the context.
+        has_count = not report.estimated and report.usage.prompt_tokens > 0
+        is_measured = has_count and not steps.ran_provider_tools(reply)
+        used = (
+            report if is_measured else self.call.admitted.call.estimate(reply.output_bytes)
+        ).usage
+        situation = steps.Situation(
+            turn.frozen.plan.output_schema_json,
+            context_is_full=used.prompt_tokens >= self.fullness.limit,
+            is_delegate=row.parent_turn_id is not None,
+        )
+        conclusion = steps.conclude(row.progress, reply, situation)
+        if conclusion.blocks:
+            self.stream.drain(tx, row)
+            step = Step(
+                self.call.id,
+                turn.model.name,
+                conclusion.blocks,
+                origin=turn.model.origin,
+                tokens=used.tokens if is_measured else 0,
+                cached=used.prompt_tokens > used.input_tokens,
+                base=prompt.base,
+                prefix=prompt.prefix,
+            )
+            record_step(tx, row, step)
+        else:
+            self._discard(tx, row, "empty")
+        if conclusion.note:
+            tx.append(row, conclusion.note)
+        measured = pb.ContextMeasured(
+            used_tokens=used.tokens, context_window=self.fullness.window, estimated=not is_measured
+        )
+        tx.emit(row, pb.Event(context_measured=measured))
+        self.verdicts.apply(row.progress)
