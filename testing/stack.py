@@ -233,12 +233,18 @@ class Stack:
             *(f"-{name}={number}" for name, number in ports.items()),
             "-s3",
             "-s3.port.iceberg=0",
+            # By default these are in /tmp, where another user's leftovers would stop the server.
+            "-s3.localSocket=s3.sock",
+            "-filer.localSocket=filer.sock",
             "-master.peers=none",
             "-master.telemetry=false",
             "-master.volumeSizeLimitMB=1024",
             "-volume.max=0",
             "-volume.preStopSeconds=0",
         ]
+        for part in ("s3", "master", "volume", "filer"):
+            leftover = Path(f"/tmp/seaweedfs-{part}-grpc-{ports[f'{part}.port.grpc']}.sock")
+            self._cleanup.callback(leftover.unlink, missing_ok=True)
         self.env |= {
             "TURNGATE_S3_ENDPOINT": f"http://{HOST}:{port}",
             "TURNGATE_S3_REGION": "us-east-1",
