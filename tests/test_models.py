@@ -29,16 +29,16 @@ async def with_every_protocol(deploy):
     return app
 
 
+async def update_agent(app, session, **fields):
+    mask = {"paths": [f"agent.{name}" for name in fields]}
+    await app.call("UpdateSession", session_id=session.id, agent=fields, update_mask=mask)
+
+
 async def test_a_session_changes_model_and_reasoning_goes_only_to_its_maker(deploy):
     app = await with_every_protocol(deploy)
     session = await app.session("lookup")
     for number, api in enumerate(APIS * 2):
-        await app.call(
-            "UpdateSession",
-            session_id=session.id,
-            agent={"model": api},
-            update_mask={"paths": ["agent.model"]},
-        )
+        await update_agent(app, session, model=api)
         app.sim.script(THINKING, "Done")
         assert (await session.run("go")).model == api
         steps = [message for message in app.sim.requests[-1].messages if message.calls]
@@ -51,12 +51,7 @@ async def test_anthropic_reasoning_is_dropped_once_what_came_before_it_changes(d
     app = await deploy("anthropic")
     session = await app.session("lookup")
     for instructions, replayed in (("One.", [1]), ("One.", [1, 1]), ("Two.", [0, 0, 1])):
-        await app.call(
-            "UpdateSession",
-            session_id=session.id,
-            agent={"instructions": instructions},
-            update_mask={"paths": ["agent.instructions"]},
-        )
+        await update_agent(app, session, instructions=instructions)
         app.sim.script(THINKING, "Done")
         await session.run("go")
         assert [len(m.reasoning) for m in app.sim.requests[-1].messages if m.calls] == replayed
