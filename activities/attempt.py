@@ -29,7 +29,7 @@ from .guard import Guard
 from .prompting import Prompter
 from .services import Services
 from .steps import call_model
-from .tool_calls import run_tools
+from .tool_scheduling import run_tools
 from .turn import ClaimedTurn, load_context, turn_info
 
 log = structlog.get_logger()
@@ -116,7 +116,10 @@ class TurnActivities:
 
     async def _work(self, claimed: Committed[None], session: SessionRow, guard: Guard) -> TurnRow:
         services, runtime, row = self._services, self._services.runtime, claimed.turn
-        fence = Fence(self._database, session.id, row.id, row.generation, services.worker_id)
+        snapshot = claimed.tx.snapshots[row.id]
+        fence = Fence(
+            self._database, session.id, row.id, row.generation, services.worker_id, snapshot
+        )
         guard.protect(fence)
         started = time.monotonic()
         frozen = await read_frozen(self._database.pool, row.id)
@@ -131,17 +134,18 @@ class TurnActivities:
         ) as tools:
             _record("tools", time.monotonic() - loaded)
             turn = ClaimedTurn(
-                *(
-                    services,
-                    runtime,
-                    guard,
-                    fence,
-                    frozen,
-                    store,
-                    tools,
-                    activity.is_worker_shutdown,
-                ),
-                *(row, session, claimed.work, context),
+                services=services,
+                runtime=runtime,
+                guard=guard,
+                fence=fence,
+                frozen=frozen,
+                store=store,
+                toolbox=tools,
+                is_draining=activity.is_worker_shutdown,
+                row=row,
+                session=session,
+                work=claimed.work,
+                context=context,
             )
             await work_on(turn)
         return turn.row

@@ -9,10 +9,10 @@ from ..contracts.models import FailureClass, ProviderFailure, Reply
 from ..contracts.turns import Retries, Trigger
 from ..db.admission import admit
 from ..db.rows import TurnRow
-from ..db.settlement import Outcome
+from ..db.settlement import CallOutcome
 from ..db.transaction import Transaction
 from ..rules import compaction, retries, sizes
-from .model_calls import Call, single_prompt
+from .model_calls import LiveCall, single_prompt
 from .prompting import Fullness, Prompter
 from .turn import ClaimedTurn
 
@@ -53,10 +53,10 @@ async def compact(turn: ClaimedTurn, prompter: Prompter, trigger: Trigger) -> No
             "admission", partial(admit, ask=ask, config=turn.runtime.config.turns)
         )
     if admitted:
-        with Call(turn, admitted, request) as call:
+        with LiveCall(turn, admitted, request) as call:
             await call.send()
             if isinstance(call.result, Reply):
-                outcome: Outcome = "cut" if call.is_cut_by_budget else "completed"
+                outcome: CallOutcome = "cut" if call.is_cut_by_budget else "completed"
                 await call.commit(outcome, partial(job.replied, call, call.result))
             elif call.result:
                 await call.commit("failed", partial(job.failed, call, call.result))
@@ -69,7 +69,7 @@ class _Job:
     fullness: Fullness
     plan: compaction.Split
 
-    def replied(self, call: Call, reply: Reply, tx: Transaction, row: TurnRow) -> None:
+    def replied(self, call: LiveCall, reply: Reply, tx: Transaction, row: TurnRow) -> None:
         summary = compaction.usable_summary(reply)
         if call.is_cut_by_budget:
             call.wait_for_more_budget(row.progress)
@@ -78,7 +78,9 @@ class _Job:
         elif summary or not retries.ask_for_summary_again(row.progress):
             self._elide(tx, row)
 
-    def failed(self, call: Call, failure: ProviderFailure, tx: Transaction, row: TurnRow) -> None:
+    def failed(
+        self, call: LiveCall, failure: ProviderFailure, tx: Transaction, row: TurnRow
+    ) -> None:
         progress = row.progress
         if retries.after_summary_failure(progress, failure, call.clock(tx)):
             return

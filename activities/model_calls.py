@@ -41,7 +41,7 @@ def single_prompt(
     return request, Ask(purpose, model, provider.config, expected, bound, cap)
 
 
-class Call:
+class LiveCall:
     """An admitted model call."""
 
     def __init__(self, turn: ClaimedTurn, admitted: Admitted, request: ModelRequest) -> None:
@@ -138,7 +138,7 @@ class Call:
         return Clock(tx.now, self._turn.runtime.config.turns.retry_base_seconds, random.random())
 
     async def commit(
-        self, outcome: settlement.Outcome, record: Callable[[Transaction, TurnRow], None]
+        self, outcome: settlement.CallOutcome, record: Callable[[Transaction, TurnRow], None]
     ) -> None:
         """Settle the call, in the transaction that records what came of it."""
         call, report = self.admitted.call, self.report
@@ -149,7 +149,7 @@ class Call:
 
         await self._turn.write(call.terms.purpose, write)
 
-    def __enter__(self) -> "Call":
+    def __enter__(self) -> "LiveCall":
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:

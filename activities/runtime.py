@@ -10,6 +10,7 @@ from ..providers.catalog import Catalog
 from ..providers.provider import Provider, Unconfigured, http_client
 from ..tools.functions import load_functions
 from ..tools.hook_runner import Hooks
+from ..tools.mcp_pool import load_sdk
 from ..tools.tool import ExternalTool
 from .sinks import signer_of
 
@@ -50,6 +51,7 @@ class Runtimes:
             except ProviderFailure as failure:
                 raise SetupError(f"providers.{name}: {failure.message}") from None
         for name, server in config.mcp.items():
+            load_sdk()
             for variable in filter(None, [*server.pass_env, server.bearer_token_env]):
                 secret_from(variable, f"mcp.{name}")
         for name, sink in config.sinks.items():

@@ -159,10 +159,8 @@ class Sink:
         else:
             if 200 <= response.status < 300:
                 return None
-            problem, asked = (
-                one_line(f"{response.status} {said}", 200),
-                retry_after(response.headers),
-            )
+            problem = one_line(f"{response.status} {said}", 200)
+            asked = retry_after(response.headers)
             if response.status in _PERMANENT:
                 log.error("a sink refused an event", sink=self._name, id=event.id, error=problem)
                 await self._lease.park(event, problem)

@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ..contracts import pb
-from ..contracts.history import Block, Step
-from ..contracts.history import Call as ToolCall
+from ..contracts.history import Block, Call, Step
 from ..contracts.models import ProviderFailure, Reply
 from ..db.deltas import DeltaStream
 from ..db.history import record_step
@@ -14,7 +13,7 @@ from ..db.transaction import Transaction
 from ..rules import prompts, retries, steps
 from ..rules.tools import with_usable_ids
 from ..tools.hook_runner import Verdicts
-from .model_calls import Call
+from .model_calls import LiveCall
 from .prompting import Fullness, Prompt
 from .turn import ClaimedTurn
 
@@ -22,7 +21,7 @@ from .turn import ClaimedTurn
 @dataclass(frozen=True, slots=True)
 class StepEnding:
     turn: ClaimedTurn
-    call: Call
+    call: LiveCall
     prompt: Prompt
     fullness: Fullness
     stream: DeltaStream
@@ -44,7 +43,7 @@ class StepEnding:
         turn = self.turn
 
         def named(block: Block) -> Block:
-            if isinstance(block, ToolCall) and (tool := turn.toolbox.tools.get(block.name)):
+            if isinstance(block, Call) and (tool := turn.toolbox.tools.get(block.name)):
                 return replace(block, display_name=tool.rules.display_name or "")
             return block
 

@@ -12,7 +12,7 @@ from ..db.transaction import Transaction
 from ..rules import compaction, moves, steps
 from ..tools.hook_runner import Verdicts
 from .image_supply import record_routes
-from .model_calls import Call
+from .model_calls import LiveCall
 from .prompting import Fullness, Prompt, Prompter
 from .step_endings import StepEnding
 from .titles import begin_title
@@ -32,7 +32,7 @@ async def call_model(turn: ClaimedTurn, prompter: Prompter) -> None:
         return
     begin_title(turn)
     turn.guard.doing = f"step {turn.progress.steps + 1}: calling model {turn.model.name}"
-    with Call(turn, admitted, prompt.request) as call:
+    with LiveCall(turn, admitted, prompt.request) as call:
         stream = turn.services.deltas.open(turn.fence, call.id, turn.guard.refuse_deltas)
         try:
             verdicts = await _stream(turn, call, stream)
@@ -91,7 +91,7 @@ async def _admit(
     return admitted
 
 
-async def _stream(turn: ClaimedTurn, call: Call, stream: DeltaStream) -> Verdicts:
+async def _stream(turn: ClaimedTurn, call: LiveCall, stream: DeltaStream) -> Verdicts:
     verdicts, hooks = Verdicts(), turn.runtime.hooks
     async with hooks.watching(turn.info, verdicts) as watch:
 

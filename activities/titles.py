@@ -12,9 +12,9 @@ from ..db.database import OUTAGES
 from ..db.fence import Superseded
 from ..db.rows import TurnRow
 from ..db.sessions import offer_title
-from ..db.settlement import Outcome, settle
+from ..db.settlement import CallOutcome, settle
 from ..db.transaction import Transaction, transaction
-from .model_calls import Call, single_prompt
+from .model_calls import LiveCall, single_prompt
 from .turn import ClaimedTurn
 
 _INSTRUCTIONS = (
@@ -33,10 +33,8 @@ def begin_title(turn: ClaimedTurn) -> None:
 async def _write_title(turn: ClaimedTurn, model: Model) -> None:
     parts = [p for e in turn.context if isinstance(e.item, UserMessage) for p in e.item.parts]
     opening = head_and_tail("\n".join(part.text for part in parts if isinstance(part, Text)), 1000)
-    provider, cap = (
-        turn.runtime.provider(model.provider),
-        min(model.max_output_tokens, _MAX_OUTPUT_TOKENS),
-    )
+    provider = turn.runtime.provider(model.provider)
+    cap = min(model.max_output_tokens, _MAX_OUTPUT_TOKENS)
     request, ask = single_prompt(
         "title", model, provider, _INSTRUCTIONS, opening or "An image.", cap
     )
@@ -50,16 +48,16 @@ async def _write_title(turn: ClaimedTurn, model: Model) -> None:
     with suppress(Superseded, NotFound):
         if not (admitted := await turn.write("title admission", admit)):
             return
-        with Call(turn, admitted, request) as call:
+        with LiveCall(turn, admitted, request) as call:
             with suppress(asyncio.CancelledError):
                 await call.send()
             reply = call.result if isinstance(call.result, Reply) else None
             title = one_line(Step("", "", reply.blocks).text if reply else "", 60).strip("\"'*# ")
-            outcome: Outcome = "completed" if reply else "failed" if call.result else "lost"
+            outcome: CallOutcome = "completed" if reply else "failed" if call.result else "lost"
             await _record(turn, call, outcome, title)
 
 
-async def _record(turn: ClaimedTurn, call: Call, outcome: Outcome, title: str) -> None:
+async def _record(turn: ClaimedTurn, call: LiveCall, outcome: CallOutcome, title: str) -> None:
     """This may outlast the turn, so it is not the attempt's write. A repeat does nothing."""
     while True:
         with suppress(*OUTAGES):

@@ -1,24 +1,21 @@
-"""Running a step's tool calls: each is checked, marked started, run, and committed on its own."""
+"""One tool call: it is checked, marked started, run, and committed on its own."""
 
 import asyncio
 import json
-from collections import defaultdict
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import structlog
 from opentelemetry.trace import Span
 
 from ..contracts import limits, messages, pb, telemetry
-from ..contracts.history import Call, Image, Step, Text, ToolOutput
+from ..contracts.history import Call, Image, Text, ToolOutput
 from ..contracts.text import byte_size, one_line, well_formed
 from ..contracts.turns import Receipt
-from ..db.actions import approvals_key
 from ..db.receipts import finish_call, finish_unknown, open_action, receipt_of
 from ..db.rows import TurnRow
 from ..db.transaction import Transaction
 from ..rules import tools as rules
-from ..rules.moves import RunTools
 from ..rules.schemas import parse_json, violation
 from ..rules.sizes import tool_output_bytes
 from ..tools.context import ToolContext, ToolError
@@ -29,57 +26,8 @@ from .turn import ClaimedTurn
 log = structlog.get_logger()
 
 
-async def run_tools(turn: ClaimedTurn) -> None:
-    step = next(entry.item for entry in reversed(turn.context) if isinstance(entry.item, Step))
-    calls = {call.id: call for call in step.calls}
-    turn.guard.doing = f"step {turn.progress.steps}: running {len(calls)} tool calls"
-    slots = asyncio.Semaphore(turn.runtime.config.turns.parallel_tools)
-    serial: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-
-    async def run(receipt: Receipt) -> None:
-        call = calls[receipt.call_id]
-        tool = turn.toolbox.tools.get(call.name)
-        is_serial = isinstance(tool, ExternalTool) and tool.is_serial
-        async with serial[getattr(tool, "server", "")] if is_serial else nullcontext(), slots:
-            if not turn.is_draining():
-                await _ToolCall(turn, call, receipt).handle(tool)
-
-    async def look_again(_tx: Transaction, _row: TurnRow) -> None:
-        """Any write brings the attempt up to date."""
-
-    running: dict[str, asyncio.Task[None]] = {}
-    news, is_approved = asyncio.Event(), False
-
-    def on_approval() -> None:
-        nonlocal is_approved
-        is_approved = True
-        news.set()
-
-    try:
-        with turn.services.database.notifications.subscribe(
-            approvals_key(turn.row.id), on_approval
-        ):
-            # A call that is approved meanwhile does not wait for its slower siblings.
-            while isinstance(turn.work, RunTools) and (running or not turn.is_draining()):
-                for receipt in turn.work.receipts if not turn.is_draining() else ():
-                    if receipt.call_id not in running:
-                        running[receipt.call_id] = asyncio.create_task(run(receipt))
-                        running[receipt.call_id].add_done_callback(lambda _: news.set())
-                await news.wait()
-                news.clear()
-                for call_id in [call_id for call_id, task in running.items() if task.done()]:
-                    running.pop(call_id).result()
-                if is_approved and turn.is_running:
-                    is_approved = False
-                    await turn.write("approval", look_again)
-    finally:
-        for task in running.values():
-            task.cancel()
-        await asyncio.gather(*running.values(), return_exceptions=True)
-
-
 @dataclass(frozen=True, slots=True)
-class _ToolCall:
+class ToolCall:
     turn: ClaimedTurn
     call: Call
     receipt: Receipt

@@ -59,10 +59,8 @@ class Admin:
     async def list_accounts(
         self, request: pb.ListAccountsRequest, _: Caller
     ) -> pb.ListAccountsResponse:
-        size, after = (
-            paging.page_size(request.page_size),
-            paging.position("accounts", request.page_token, ""),
-        )
+        size = paging.page_size(request.page_size)
+        after = paging.position("accounts", request.page_token, "")
         found = await accounts.list_accounts(self._backend.pool, after, size + 1)
         page, token = paging.page("accounts", [(account.id, account) for account in found], size)
         return pb.ListAccountsResponse(accounts=page, next_page_token=token)
@@ -78,10 +76,8 @@ class Admin:
     ) -> pb.ListApiKeysResponse:
         checks.required(request, "account_id")
         await accounts.get_account(self._backend.pool, request.account_id)
-        size, after = (
-            paging.page_size(request.page_size),
-            paging.position("keys", request.page_token, ""),
-        )
+        size = paging.page_size(request.page_size)
+        after = paging.position("keys", request.page_token, "")
         found = await accounts.list_keys(self._backend.pool, request.account_id, after, size + 1)
         page, token = paging.page("keys", [(key.id, key) for key in found], size)
         return pb.ListApiKeysResponse(keys=page, next_page_token=token)

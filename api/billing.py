@@ -62,10 +62,8 @@ class Billing:
     async def list_billing_events(
         self, request: pb.ListBillingEventsRequest, caller: Caller
     ) -> pb.ListBillingEventsResponse:
-        account_id, size = (
-            await self._scope(caller, request.account_id),
-            paging.page_size(request.page_size),
-        )
+        account_id = await self._scope(caller, request.account_id)
+        size = paging.page_size(request.page_size)
         events, cursor = await self._read(caller, account_id, request.cursor, size)
         return pb.ListBillingEventsResponse(events=events, next_cursor=cursor)
 
@@ -121,10 +119,8 @@ class Billing:
         self, request: pb.ListLimitsRequest, caller: Caller
     ) -> pb.ListLimitsResponse:
         await self._scope(caller, account_id := caller.one_account(request.account_id))
-        size, after = (
-            paging.page_size(request.page_size),
-            paging.position("limits", request.page_token, ""),
-        )
+        size = paging.page_size(request.page_size)
+        after = paging.position("limits", request.page_token, "")
         found = await stored_limits.list_limits(self._backend.pool, account_id, after, size + 1)
         page, token = paging.page("limits", [(limit.id, limit) for limit in found], size)
         return pb.ListLimitsResponse(limits=page, next_page_token=token)

@@ -147,11 +147,9 @@ class Server:
         self.port = self._bind(settings)
 
     def _bind(self, settings: Settings) -> int:
-        certificate, key, ca = (
-            settings.tls_cert_file,
-            settings.tls_key_file,
-            settings.tls_client_ca_file,
-        )
+        certificate = settings.tls_cert_file
+        key = settings.tls_key_file
+        ca = settings.tls_client_ca_file
         try:
             if not (certificate or key or ca):
                 return self._server.add_insecure_port(settings.listen)

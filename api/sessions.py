@@ -56,10 +56,8 @@ class Sessions:
     async def list_sessions(
         self, request: pb.ListSessionsRequest, caller: Caller
     ) -> pb.ListSessionsResponse:
-        size, before = (
-            paging.page_size(request.page_size),
-            paging.position("sessions", request.page_token, ""),
-        )
+        size = paging.page_size(request.page_size)
+        before = paging.position("sessions", request.page_token, "")
         workspace = request.workspace if request.HasField("workspace") else None
         found = await sessions.list_sessions(
             self._backend.pool, caller.account_id, workspace, before, size + 1
@@ -107,10 +105,8 @@ class Sessions:
     ) -> pb.ListHistoryResponse:
         checks.required(request, "session_id")
         pool, scope = self._backend.pool, f"history {request.session_id}"
-        size, after = (
-            paging.page_size(request.page_size),
-            paging.position(scope, request.page_token, 0),
-        )
+        size = paging.page_size(request.page_size)
+        after = paging.position(scope, request.page_token, 0)
         await sessions.log_bounds(pool, caller.account_id, request.session_id)
         entries = await read_history(pool, request.session_id, after, size + 1)
         page, token = paging.page(

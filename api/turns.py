@@ -103,10 +103,8 @@ class Turns:
     ) -> pb.ListTurnsResponse:
         checks.required(request, "session_id")
         pool, scope = self._backend.pool, f"turns {request.session_id}"
-        size, after = (
-            paging.page_size(request.page_size),
-            paging.position(scope, request.page_token, 0),
-        )
+        size = paging.page_size(request.page_size)
+        after = paging.position(scope, request.page_token, 0)
         await sessions.log_bounds(pool, caller.account_id, request.session_id)
         found = await turn_view.list_turns(
             pool, caller.account_id, request.session_id, after, size + 1

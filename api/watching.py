@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from ..contracts import pb
 from ..contracts.errors import Invalid
+from ..contracts.messages import FINAL_STATES
 from ..db.events import EventReader
 from ..db.sessions import log_bounds
 from . import checks
@@ -16,7 +17,6 @@ from .backend import Backend
 # Covers a lost notification.
 POLL_SECONDS = 3
 KEEP_ALIVE_SECONDS = 10
-_FINAL = (pb.TURN_STATE_COMPLETED, pb.TURN_STATE_FAILED, pb.TURN_STATE_CANCELLED)
 
 
 class Follower:
@@ -83,7 +83,7 @@ class Watching:
                 events = [event for event in page.events if turn_id in ("", event.turn_id)]
                 if events or is_due or pruned:
                     yield pb.WatchEventsResponse(events=events, deltas_pruned_through=pruned)
-                if turn_id and events and events[-1].turn_changed.state in _FINAL:
+                if turn_id and events and events[-1].turn_changed.state in FINAL_STATES:
                     return
                 after, pruned = last, 0
                 if not page.has_next:

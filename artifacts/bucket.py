@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from threading import Lock
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from botocore.exceptions import BotoCoreError, ClientError
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 URL_SECONDS = 300
 _THREADS = 16
+_ABSENT = ("NoSuchKey", "404")
 
 
 class StorageUnavailable(Exception):
@@ -78,10 +79,7 @@ class Bucket:
             return await self._run(call)
         except StorageUnavailable as error:
             cause = error.__cause__
-            if isinstance(cause, ClientError) and cause.response["Error"]["Code"] in (
-                "NoSuchKey",
-                "404",
-            ):
+            if isinstance(cause, ClientError) and cause.response["Error"]["Code"] in _ABSENT:
                 return None
             raise
 
@@ -93,12 +91,10 @@ class Bucket:
         )
 
     async def get(self, key: str, byte_range: str = "") -> bytes | None:
+        span: Any = {"Range": byte_range} if byte_range else {}
+
         def read() -> bytes:
-            if byte_range:
-                return self._client.get_object(Bucket=self.name, Key=key, Range=byte_range)[
-                    "Body"
-                ].read()
-            return self._client.get_object(Bucket=self.name, Key=key)["Body"].read()
+            return self._client.get_object(Bucket=self.name, Key=key, **span)["Body"].read()
 
         return await self._if_present(read)
 

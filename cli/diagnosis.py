@@ -22,7 +22,8 @@ from ..contracts.text import one_line
 from ..db.database import open_database
 from ..db.notifications import EVENTS
 from ..providers.catalog import Catalog
-from ..tools.mcp_connection import Connection, Unreachable
+from ..tools.mcp_connection import Connection
+from ..tools.tool import Unreachable
 from ..wakes import connection
 
 

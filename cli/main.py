@@ -1,5 +1,6 @@
 """The `turngate` command. Commands import what they need when they run, so `--help` is quick."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -129,6 +130,8 @@ for name, group in money.GROUPS.items():
 
 
 def main() -> None:
+    # At the usual threshold, collections take a good part of the time that imports and turns do.
+    gc.set_threshold(20_000)
     try:
         app(prog_name="turngate")
     except (SetupError, Refusal) as error:

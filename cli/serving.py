@@ -41,7 +41,6 @@ async def serve_until_stopped(
         started.append(node)
         # What start-up has loaded is never garbage, so the collector need not look at it again.
         gc.freeze()
-        gc.set_threshold(20_000)
         if on_ready:
             await on_ready(node)
         log.info("ready", roles=roles, **({"port": node.api_port} if node.api_port else {}))

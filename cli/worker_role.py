@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from datetime import timedelta
 from functools import partial
+from importlib.metadata import version
 
-from temporalio.worker import Worker
-from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from ..activities.attempt import TurnActivities
 from ..activities.guard import BEATS_PER_TIMEOUT
@@ -28,15 +28,16 @@ WORKFLOWS = [TurnWorkflow, SweepWorkflow]
 def _worker(node: Node, services: Services, upkeep: Upkeep) -> Worker:
     turns, activities = node.config.turns, TurnActivities(services)
     timeout = timedelta(seconds=turns.attempt_timeout_seconds)
-    # The workflows keep no state in their modules, so importing them for each run would buy nothing.
-    restrictions = SandboxRestrictions.default.with_passthrough_modules("turngate")
     return Worker(
         node.temporal,
         task_queue=node.settings.temporal_task_queue,
         identity=services.worker_id,
+        # By default it is a hash of every loaded module, which is slow and tells an SRE nothing.
+        build_id=version("turngate"),
         workflows=WORKFLOWS,
         activities=[activities.run_attempt, activities.cancel_turn, upkeep.sweep],
-        workflow_runner=SandboxedWorkflowRunner(restrictions),
+        # The tests replay every path in the sandbox. Here it would only add CPU to each turn.
+        workflow_runner=UnsandboxedWorkflowRunner(),
         max_concurrent_activities=node.config.limits.attempts,
         max_heartbeat_throttle_interval=timeout / BEATS_PER_TIMEOUT / 2,
         # A dead worker's cached workflows must not hold up their turns' recovery.

@@ -11,10 +11,11 @@ from pydantic import BaseModel
 
 from ..contracts import pb
 from ..contracts.history import Image
+from ..contracts.messages import FINAL_STATES
 from ..contracts.text import well_formed
 from .connection import Connection, TurngateError
 from .handlers import Function, Handlers, OnApproval, OnQuestion, caller_tool
-from .updates import FINAL_STATES, Transcript, TurnFailed, Update
+from .updates import Transcript, TurnFailed, Update
 
 Output = TypeVar("Output", bound=BaseModel)
 Input = str | Sequence[str | Image | pb.Part]

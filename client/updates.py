@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from ..contracts import pb
 
-FINAL_STATES = (pb.TURN_STATE_COMPLETED, pb.TURN_STATE_FAILED, pb.TURN_STATE_CANCELLED)
-
 
 class TurnFailed(Exception):
     """The turn ended without the answer that was asked for."""

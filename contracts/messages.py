@@ -21,6 +21,7 @@ from .history import (
     UserMessage,
 )
 
+FINAL_STATES = (pb.TURN_STATE_COMPLETED, pb.TURN_STATE_FAILED, pb.TURN_STATE_CANCELLED)
 PHASES = {
     "": pb.PHASE_UNSPECIFIED,
     "commentary": pb.PHASE_COMMENTARY,

@@ -25,18 +25,24 @@ from .transaction import Transaction
 # A call's hold outlives its deadline by this much before the reconciler settles it.
 _LEASE_MARGIN_SECONDS = 300
 
+_HAS_ROOM = """
+    SELECT FROM accounts WHERE id = $1 AND NOT has_limits
+        AND balance_micros + credit_line_micros - held_micros >= $2
+        AND (max_concurrent_calls = 0 OR open_calls < max_concurrent_calls)
+    FOR NO KEY UPDATE"""
 _HOLD = f"""
-    WITH account AS (
+    account AS (
         UPDATE accounts SET held_micros = held_micros + $14, open_calls = open_calls + 1,
             last_admit_time = clock_timestamp()
-        WHERE id = $2 RETURNING id
+        FROM allowed WHERE id = $2 RETURNING id
     ), counted AS ({
     limits.ADD_SPEND.format(workspace="$7", user="$8", day="$16", amounts="0, 0, 1", when="$20")
-})
-    INSERT INTO model_calls (id, account_id, session_id, turn_id, root_session_id, root_turn_id,
-        workspace, user_name, generation, worker_id, provider, terms, shown, hold_micros,
-        hold_tokens, day, after_sequence, admit_time, expire_time)
-    VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19)"""
+}), call AS (
+        INSERT INTO model_calls (id, account_id, session_id, turn_id, root_session_id, root_turn_id,
+            workspace, user_name, generation, worker_id, provider, terms, shown, hold_micros,
+            hold_tokens, day, after_sequence, admit_time, expire_time)
+        SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19
+        FROM allowed)"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +91,7 @@ async def admit(tx: Transaction, turn: TurnRow, ask: Ask, config: TurnsConfig) -
     progress, session = turn.progress, tx.session_of(turn)
     old_line = turn.wait_line
     least = max(admission.LEAST_OUTPUT_TOKENS, progress.retries.least_output_tokens)
-    verdict = await _decide(tx, turn, ask, least, slots=1)
+    verdict = _assume_room(tx, turn, ask) or await _decide(tx, turn, ask, least, slots=1)
     if isinstance(verdict, _Refused):
         await _refuse(tx, turn, verdict, config)
         # A place that this turn was woken for and cannot use goes to the next in line.
@@ -108,14 +114,32 @@ async def admit_aside(tx: Transaction, turn: TurnRow, ask: Ask) -> Admitted | No
     return None if isinstance(verdict, _Refused) else await _hold(tx, turn, ask, verdict)
 
 
+def _assume_room(tx: Transaction, turn: TurnRow, ask: Ask) -> Grant | None:
+    """The whole of what is asked, if the commit will check that nothing stands in its way."""
+    grant = admission.grant(_needs(turn, ask), ask.max_output_tokens)
+    is_uncapped = not ask.provider.max_concurrent_calls
+    return (
+        grant if is_uncapped and tx.assumes(_HAS_ROOM, turn.account_id, grant.hold_micros) else None
+    )
+
+
+def _needs(turn: TurnRow, ask: Ask) -> dict[Meter, pricing.WorstCase]:
+    tariff = ask.model.tariff
+    return {
+        "cost": pricing.worst_charge(tariff, ask.bound, ask.service_tier),
+        "tokens": pricing.worst_tokens(tariff, ask.bound),
+        "turns": pricing.WorstCase(Fraction(not turn.progress.admitted), Fraction(0)),
+    }
+
+
 async def _decide(
     tx: Transaction, turn: TurnRow, ask: Ask, least: int, slots: int
 ) -> Grant | _Refused:
     provider, free_slots, has_slot = ask.model.provider, 0, True
     if cap := ask.provider.max_concurrent_calls:
-        claimants, in_use = await waiters.lock_provider(tx.connection, provider, turn.account_id)
+        contenders, in_use = await waiters.lock_provider(tx.connection, provider, turn.account_id)
         free_slots = cap - in_use
-        has_slot = admission.has_slot(turn.account_id, claimants, free_slots - slots + 1)
+        has_slot = admission.has_slot(turn.account_id, contenders, free_slots - slots + 1)
     [account] = await tx.connection.fetch(
         "SELECT * FROM accounts WHERE id = $1 FOR NO KEY UPDATE", turn.account_id
     )
@@ -135,16 +159,10 @@ async def _decide(
 async def _within_budget(
     tx: Transaction, turn: TurnRow, account: Record, ask: Ask, least: int, *, spare: bool
 ) -> Grant | _Refused:
-    tariff = ask.model.tariff
     budgets = await limits.budgets_of(tx, turn, account, tx.now.date())
     if spare:
         budgets = [admission.with_spare_room(budget) for budget in budgets]
-    needs: dict[Meter, pricing.WorstCase] = {
-        "cost": pricing.worst_charge(tariff, ask.bound, ask.service_tier),
-        "tokens": pricing.worst_tokens(tariff, ask.bound),
-        "turns": pricing.WorstCase(Fraction(not turn.progress.admitted), Fraction(0)),
-    }
-    verdict = admission.admit(budgets, needs, ask.max_output_tokens, least)
+    verdict = admission.admit(budgets, _needs(turn, ask), ask.max_output_tokens, least)
     if not isinstance(verdict, Shortage):
         return verdict
     budget = verdict.budget
@@ -172,7 +190,7 @@ async def _hold(tx: Transaction, turn: TurnRow, ask: Ask, grant: Grant) -> Admit
         after_sequence=session.last_sequence,
     )
     expires = tx.now + timedelta(seconds=ask.provider.total_seconds + _LEASE_MARGIN_SECONDS)
-    await tx.connection.execute(
+    await tx.change(
         _HOLD,
         *(call.id, turn.account_id, session.id, turn.id, session.root_id, turn.root_turn_id),
         *(session.workspace, turn.user_name, turn.generation, turn.worker_id, call.provider),

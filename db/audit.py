@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from ..contracts import pb
 from ..contracts.history import Step, ToolOutput
+from ..contracts.messages import FINAL_STATES
 from .database import Connection, Database, Reader
 from .rows import ITEM, PROGRESS
 
 _LONG = 24 * 3600
-_FINAL = (pb.TURN_STATE_COMPLETED, pb.TURN_STATE_FAILED, pb.TURN_STATE_CANCELLED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +102,7 @@ async def _check_events(connection: Connection) -> AsyncIterator[Breach]:
         endings, newest = [], 0
         for sequence, generation, body in events:
             event = pb.Event.FromString(body)
-            if event.turn_changed.state in _FINAL:
+            if event.turn_changed.state in FINAL_STATES:
                 endings.append(sequence)
             # Whoever supersedes an attempt may keep its text, as an interrupted message.
             said = event.message_completed

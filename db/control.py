@@ -104,7 +104,7 @@ async def _callers_session(tx: Transaction, order: Order) -> SessionRow:
 
 
 async def _freeze(tx: Transaction, session: SessionRow, order: Order) -> Frozen:
-    stored = await tx.connection.fetchval("SELECT agent FROM sessions WHERE id = $1", session.id)
+    stored = await tx.reader.fetchval("SELECT agent FROM sessions WHERE id = $1", session.id)
     agent = pb.Agent.FromString(stored)
     return Frozen(agent, order.plan(agent, session.wants_title))
 

@@ -166,6 +166,8 @@ class DeltaWriter:
             if is_ours:
                 del stream.sealed[: stored - stream.stored]
                 stream.stored = stored
+                if snapshot := stream.fence.snapshot:
+                    snapshot.delta_count = stored
             else:
                 self.forget(stream)
                 stream.on_fenced()

@@ -20,7 +20,7 @@ from .transaction import Transaction
 
 
 async def supersede(
-    tx: Transaction, turn: TurnRow, reason: str, outcome: settlement.Outcome, *, keep_text: bool
+    tx: Transaction, turn: TurnRow, reason: str, outcome: settlement.CallOutcome, *, keep_text: bool
 ) -> None:
     """Fence the turn's attempt out, and settle the model call that it had open by estimate."""
     turn.generation += 1

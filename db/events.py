@@ -12,9 +12,11 @@ from .database import Database, Reader
 _COLUMNS = "sequence, turn_id, generation, time, body"
 # What the fields that have columns add to an event's size, at most.
 _ENVELOPE_BYTES = 96
+# The subqueries hide the arrays' lengths, for each of which Postgres would plan the query anew.
 _READ_MANY = f"""
     SELECT {_COLUMNS}, reader, has_next
-    FROM unnest($1::text[], $2::bigint[]) WITH ORDINALITY AS wanted (session, after, reader),
+    FROM unnest((SELECT $1::text[]), (SELECT $2::bigint[]))
+        WITH ORDINALITY AS wanted (session, after, reader),
     LATERAL (
         SELECT *, sum(octet_length(body) + {_ENVELOPE_BYTES}) OVER earlier AS size,
             lead(true) OVER earlier AS has_next

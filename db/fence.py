@@ -1,6 +1,7 @@
 """The fence that every write of an attempt goes through."""
 
 import asyncio
+import random
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -13,8 +14,9 @@ from ..contracts.errors import NotFound
 from ..rules.moves import Work
 from .advance import advance
 from .database import OUTAGES, Database
-from .rows import TurnRow
-from .transaction import Transaction, transaction
+from .optimistic import optimistic
+from .rows import Snapshot, TurnRow
+from .transaction import NeedsLocks, Transaction, transaction
 
 T = TypeVar("T")
 Write = Callable[[Transaction, TurnRow], Awaitable[T]]
@@ -36,35 +38,27 @@ class Committed(Generic[T]):
     result: T
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Fence:
     database: Database
     session_id: str
     turn_id: str
     generation: int
     worker_id: str
+    # The rows as this attempt left them. While nobody else changes them, writes are optimistic.
+    snapshot: Snapshot | None
 
     async def write(self, name: str, write: Write[T]) -> Committed[T]:
         """Commit `write` exactly once, or raise Superseded. An attempt runs one at a time."""
         deadline = time.monotonic() + PATIENCE_SECONDS
-        # The last try that got as far as its commit, which may have happened unacknowledged.
-        doubtful: Committed[T] | None = None
+        # The tries that got as far as their commits, which may have happened unacknowledged.
+        doubtful: dict[int, Committed[T]] = {}
         delay = 0.05
         while True:
             try:
-                async with transaction(self.database) as tx:
-                    turn, is_ours = await tx.fenced_turn(self.turn_id, self.generation)
-                    if doubtful and self._has(turn, doubtful.turn.writes):
-                        tx.forget()
-                        tx.after_commit(doubtful.tx.publish)
-                        return doubtful
-                    if not is_ours:
-                        raise Superseded
-                    turn.writes += 1
-                    turn.progress_time = tx.now
-                    result = await write(tx, turn)
-                    doubtful = Committed(tx, turn, await advance(tx, turn), result)
-                return doubtful  # noqa: RET504 (it is read again if the commit raises)
+                return await self._try(write, doubtful)
+            except NeedsLocks:
+                continue
             except (Superseded, NotFound):
                 await self.record_refusal(name)
                 raise Superseded from None
@@ -75,8 +69,22 @@ class Fence:
                 await asyncio.sleep(delay)
                 delay = min(delay * 2, 2)
 
-    def _has(self, turn: TurnRow, writes: int) -> bool:
-        return turn.generation == self.generation and turn.writes == writes
+    async def _try(self, write: Write[T], doubtful: dict[int, Committed[T]]) -> Committed[T]:
+        snapshot, self.snapshot = self.snapshot, None
+        opened = optimistic(self.database, snapshot) if snapshot else transaction(self.database)
+        async with opened as tx:
+            turn, is_ours = await tx.fenced_turn(self.turn_id, self.generation)
+            if turn.generation == self.generation and (earlier := doubtful.get(turn.write_id)):
+                tx.forget()
+                tx.after_commit(earlier.tx.publish)
+                return earlier
+            if not is_ours:
+                raise Superseded
+            turn.write_id, turn.progress_time = random.getrandbits(63), tx.now
+            result = await write(tx, turn)
+            doubtful[turn.write_id] = Committed(tx, turn, await advance(tx, turn), result)
+        self.snapshot = tx.snapshots[turn.id]
+        return doubtful[turn.write_id]
 
     async def is_superseded(self) -> bool:
         query = "SELECT generation FROM turns WHERE id = $1"

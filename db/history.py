@@ -62,9 +62,8 @@ def record_step(tx: Transaction, turn: TurnRow, step: Step) -> None:
 
 
 async def store_input(tx: Transaction, session_id: str, message: UserMessage) -> None:
-    await tx.connection.execute(
-        "INSERT INTO inputs VALUES ($1, $2, $3)", session_id, message.input_id, ITEM.dump(message)
-    )
+    change = "input AS (INSERT INTO inputs SELECT $1, $2, $3 FROM allowed)"
+    await tx.change(change, session_id, message.input_id, ITEM.dump(message))
 
 
 async def remove_inputs(tx: Transaction, session_id: str, ids: list[str]) -> list[UserMessage]:

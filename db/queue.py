@@ -69,15 +69,8 @@ async def add_turn(
         progress=progress,
         progress_time=tx.now,
     )
-    await tx.connection.execute(
-        """INSERT INTO turns (id, account_id, session_id, root_turn_id, parent_turn_id, user_name,
-               model, traceparent, create_time, first_sequence, agent, plan)
-           VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)""",
-        *(turn.id, turn.account_id, session.id, turn.root_turn_id, turn.parent_turn_id, user),
-        *(turn.model, turn.traceparent, tx.now, turn.first_sequence),
-        *(frozen.agent.SerializeToString(), PLAN.dump(frozen.plan)),
-    )
-    tx.emit(tx.adopt(turn), pb.Event(turn_changed=await turn_message(tx.connection, turn)))
+    tx.insert(turn, frozen.agent.SerializeToString(), PLAN.dump(frozen.plan))
+    tx.emit(turn, pb.Event(turn_changed=await turn_message(tx.connection, turn)))
     session.queue.insert(0 if first_in_line else len(session.queue), turn.id)
     return turn
 

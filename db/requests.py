@@ -2,14 +2,17 @@
 
 import json
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from ..contracts.errors import AlreadyExists
 from .database import Database, Reader
-from .transaction import Transaction, transaction
+from .optimistic import optimistic
+from .transaction import NeedsLocks, Transaction, transaction
 
 Result = dict[str, Any]
+_REMEMBER = "request AS (INSERT INTO requests SELECT $1, $2, $3, $4, $5, $6 FROM allowed)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,10 +22,6 @@ class RequestKey:
     # Empty if the caller gave none: then every request is a new one.
     request_id: str
     digest: bytes
-
-
-class _Duplicate(Exception):
-    pass
 
 
 async def recall(reader: Reader, key: RequestKey) -> Result | None:
@@ -45,18 +44,23 @@ async def once(
     A repeat is found out by its failure, at the key's index if not before, and rolled back. So a
     first request pays for no look-up.
     """
-    try:
-        async with transaction(database) as tx:
+
+    async def serve(opened: AbstractAsyncContextManager[Transaction]) -> Result:
+        async with opened as tx:
             result = await work(tx)
-            if key.request_id and not await tx.connection.fetchval(
-                """INSERT INTO requests VALUES ($1, $2, $3, $4, $5, $6)
-                   ON CONFLICT DO NOTHING RETURNING true""",
-                *(key.account_id, key.rpc, key.request_id, key.digest),
-                *(json.dumps(result), result.get("session_id")),
-            ):
-                raise _Duplicate
+            if key.request_id:
+                await tx.change(
+                    _REMEMBER,
+                    *(key.account_id, key.rpc, key.request_id, key.digest),
+                    *(json.dumps(result), result.get("session_id")),
+                )
+        return result
+
+    try:
+        with suppress(NeedsLocks):
+            return await serve(optimistic(database))
+        return await serve(transaction(database))
     except Exception:
         if (earlier := await recall(database.pool, key)) is None:
             raise
         return earlier
-    return result

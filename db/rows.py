@@ -1,8 +1,10 @@
 """Sessions and turns as transactions see them."""
 
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from datetime import datetime
+from dataclasses import dataclass, field, fields
+from datetime import datetime, timedelta
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter
@@ -43,6 +45,7 @@ class SessionRow:
     delete_time: datetime | None
     # From here on, a transaction writes the fields back.
     context: ContextState
+    version: int
     wants_title: bool
     active_turn_id: str | None
     queue: list[str]
@@ -56,8 +59,13 @@ class SessionRow:
     @classmethod
     def of(cls, values: Sequence[Any]) -> "SessionRow":
         session = cls(*values)
-        session.context = CONTEXT.load(values[SESSION_FIELDS.index("context")])
+        session.context, session.queue = CONTEXT.load(values[_CONTEXT]), list(session.queue)
         return session
+
+    def values(self) -> list[Any]:
+        values = list(_session_values(self))
+        values[_CONTEXT] = CONTEXT.dump(self.context)
+        return values
 
 
 @dataclass(slots=True)
@@ -77,7 +85,7 @@ class TurnRow:
     progress_time: datetime
     state: State = State.QUEUED
     generation: int = 0
-    writes: int = 0
+    write_id: int = 0
     charged_micros: int = 0
     open_actions: int = 0
     wait_reason: WaitReason | None = None
@@ -101,12 +109,39 @@ class TurnRow:
     @classmethod
     def of(cls, values: Sequence[Any]) -> "TurnRow":
         turn = cls(*values)
-        turn.progress = PROGRESS.load(values[TURN_FIELDS.index("progress")])
+        turn.progress = PROGRESS.load(values[_PROGRESS])
         turn.state = State(turn.state)
         turn.wait_reason = turn.wait_reason and WaitReason(turn.wait_reason)
         turn.stop_reason = turn.stop_reason and StopReason(turn.stop_reason)
         turn.failure_code = turn.failure_code and FailureCode(turn.failure_code)
         return turn
+
+    def values(self) -> list[Any]:
+        values = list(_turn_values(self))
+        values[_PROGRESS] = PROGRESS.dump(self.progress)
+        return values
+
+
+@dataclass(slots=True)
+class Snapshot:
+    """A turn's row and its session's as they were written, and the database's clock then."""
+
+    session: Sequence[Any]
+    turn: Sequence[Any]
+    xmin: int
+    clock: datetime
+    # Deltas are the only change that a snapshot keeps up with.
+    delta_count: int
+    monotonic: float = field(default_factory=time.monotonic)
+
+    def now(self) -> datetime:
+        return self.clock + timedelta(seconds=time.monotonic() - self.monotonic)
+
+    def rows(self) -> tuple[SessionRow, TurnRow]:
+        session = SessionRow.of(self.session)
+        session.last_sequence += self.delta_count - session.delta_count
+        session.delta_count = self.delta_count
+        return session, TurnRow.of(self.turn)
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,9 +162,11 @@ class Wake:
         return cls(*(getattr(turn, name) for name in WAKE_FIELDS))
 
 
-SESSION_FIELDS = [field.name for field in fields(SessionRow)]
-TURN_FIELDS = [field.name for field in fields(TurnRow)]
-WAKE_FIELDS = [field.name for field in fields(Wake)]
+SESSION_FIELDS = [column.name for column in fields(SessionRow)]
+TURN_FIELDS = [column.name for column in fields(TurnRow)]
+WAKE_FIELDS = [column.name for column in fields(Wake)]
 SESSION_COLUMNS = ", ".join(f"s.{name}" for name in SESSION_FIELDS)
 TURN_COLUMNS = ", ".join(f"t.{name}" for name in TURN_FIELDS)
 WAKE_COLUMNS = ", ".join(f"t.{name}" for name in WAKE_FIELDS)
+_CONTEXT, _PROGRESS = SESSION_FIELDS.index("context"), TURN_FIELDS.index("progress")
+_session_values, _turn_values = attrgetter(*SESSION_FIELDS), attrgetter(*TURN_FIELDS)

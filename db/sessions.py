@@ -40,9 +40,10 @@ def _message(row: Record) -> pb.Session:
 
 async def create_session(tx: Transaction, account_id: str, new: pb.CreateSessionRequest) -> Result:
     session_id = new_id("ses")
-    await tx.connection.execute(
-        """INSERT INTO sessions (id, root_id, account_id, workspace, agent, title, wants_title,
-               labels, muted_notes) VALUES ($1, $1, $2, $3, $4, $5, $6, $7, $8)""",
+    await tx.change(
+        """new AS (
+            INSERT INTO sessions (id, root_id, account_id, workspace, agent, title, wants_title,
+                labels, muted_notes) SELECT $1, $1, $2, $3, $4, $5, $6, $7, $8 FROM allowed)""",
         *(session_id, account_id, new.workspace, new.agent.SerializeToString(), new.title),
         *(new.generate_title and not new.title, json.dumps(dict(new.labels)), [*new.muted_notes]),
     )

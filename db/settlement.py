@@ -16,8 +16,10 @@ from .rows import Json, TurnRow
 from .transaction import Transaction, transaction
 
 # The account pays for a call whose result it got, and for one that was cut short on its behalf.
-Outcome = Literal["completed", "cut", "failed", "lost"]
+CallOutcome = Literal["completed", "cut", "failed", "lost"]
 _CHARGED = ("completed", "cut")
+_CLOSE_CALL = """closed AS (
+    UPDATE model_calls SET settle_time = $2, awaits_correction = $3 FROM allowed WHERE id = $1)"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,18 +63,15 @@ async def find_call(reader: Reader, call_id: str) -> ModelCall:
 
 
 async def settle(
-    tx: Transaction, turn: TurnRow, call: ModelCall, outcome: Outcome, report: Report
+    tx: Transaction, turn: TurnRow, call: ModelCall, outcome: CallOutcome, report: Report
 ) -> bool:
     """Returns False if the call had been settled already."""
     session, terms = tx.session_of(turn), call.terms
     if session.open_call_id == call.id:
         session.open_call_id = turn.progress.calling = None
-    if not await tx.connection.fetchval(
-        """UPDATE model_calls SET settle_time = $2, awaits_correction = $3
-           WHERE id = $1 AND settle_time IS NULL RETURNING true""",
-        *(call.id, tx.now, report.estimated),
-    ):
+    elif await tx.connection.fetchval("SELECT settle_time FROM model_calls WHERE id = $1", call.id):
         return False
+    await tx.change(_CLOSE_CALL, call.id, tx.now, report.estimated)
     bill = pricing.bill(terms.tariff, report.usage, report.service_tier)
     price = bill.charge_micros if outcome in _CHARGED else 0
     if report.estimated:

@@ -12,26 +12,19 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
+from asyncpg import Record
+
 from ..contracts import limits, pb
 from ..contracts.errors import NotFound
 from ..contracts.history import Entry, Item
 from ..contracts.ids import new_id
 from ..contracts.turns import State
 from ..rules.moves import TRANSITIONS
-from .database import Connection, Database
+from . import saving
+from .database import Connection, Database, Reader
 from .notifications import EVENTS
-from .rows import (
-    CONTEXT,
-    ITEM,
-    PROGRESS,
-    SESSION_COLUMNS,
-    SESSION_FIELDS,
-    TURN_COLUMNS,
-    TURN_FIELDS,
-    SessionRow,
-    TurnRow,
-    Wake,
-)
+from .rows import SESSION_COLUMNS, SESSION_FIELDS, TURN_COLUMNS, SessionRow, Snapshot, TurnRow, Wake
+from .statement import Statement
 from .turn_view import turn_message
 
 # How long a wake may take to arrive before the reconciler repeats it.
@@ -40,38 +33,22 @@ WAKE_GRACE = timedelta(seconds=3)
 # What every write of an attempt must find true of its turn's locked row.
 FENCE = "(t.generation = {generation} AND t.state = 'running')"
 
+TURN_TREE = "turns t JOIN sessions s ON s.id = t.session_id JOIN sessions r ON r.id = s.root_id"
 _LOCK_TURN = f"""
     SELECT {SESSION_COLUMNS}, {TURN_COLUMNS}, {FENCE.format(generation="$2")}, clock_timestamp()
-    FROM turns t JOIN sessions s ON s.id = t.session_id JOIN sessions r ON r.id = s.root_id
-    WHERE t.id = $1 AND t.account_id = coalesce($3, t.account_id)
+    FROM {TURN_TREE} WHERE t.id = $1 AND t.account_id = coalesce($3, t.account_id)
     FOR NO KEY UPDATE OF r, s, t"""
-_LOCK_SESSION = f"""
+FIND_SESSION = f"""
     SELECT {SESSION_COLUMNS}, clock_timestamp()
     FROM sessions s JOIN sessions r ON r.id = s.root_id
-    WHERE s.id = $1 AND s.account_id = coalesce($2, s.account_id)
-    FOR NO KEY UPDATE OF r, s"""
-
-_SESSION_WRITES = SESSION_FIELDS[SESSION_FIELDS.index("context") :]
-_TURN_WRITES = TURN_FIELDS[TURN_FIELDS.index("progress") :]
-
-
-def _assignments(names: list[str], first: int) -> str:
-    return ", ".join(f"{name} = ${number}" for number, name in enumerate(names, first))
+    WHERE s.id = $1 AND s.account_id = coalesce($2, s.account_id)"""
+_LOCK_SESSION = f"{FIND_SESSION} FOR NO KEY UPDATE OF r, s"
+_NOTICE = """notice AS (
+    INSERT INTO notices (id, account_id, time, kind, data) SELECT $1, $2, $3, $4, $5 FROM allowed)"""
 
 
-_SAVE_SESSION = f"""
-    WITH new_events AS (
-        INSERT INTO events (session_id, time, sequence, turn_id, generation, is_delta, body)
-        SELECT $1, $2, * FROM unnest($3::bigint[], $4::text[], $5::bigint[], $6::bool[], $7::bytea[])
-    ), new_items AS (
-        INSERT INTO history (session_id, position, turn_id, item)
-        SELECT $1, * FROM unnest($8::bigint[], $9::text[], $10::json[])
-    ), session AS (UPDATE sessions SET {_assignments(_SESSION_WRITES, 11)} WHERE id = $1)"""
-_TURN_ID = 11 + len(_SESSION_WRITES)
-_SAVE_BOTH = f"""{_SAVE_SESSION}
-    UPDATE turns SET {_assignments(_TURN_WRITES, _TURN_ID + 1)} WHERE id = ${_TURN_ID}"""
-
-_EventValues = tuple[int, str, int, bool, bytes]
+class NeedsLocks(Exception):
+    """An optimistic transaction has written nothing, and must be done again as an ordinary one."""
 
 
 class Transaction:
@@ -81,12 +58,29 @@ class Transaction:
         # The database's clock in UTC, once a row is locked.
         self.now = datetime.now(UTC)
         self.appended: defaultdict[str, list[Entry]] = defaultdict(list)
+        # By turn, once it is saved.
+        self.snapshots: dict[str, Snapshot] = {}
+        self._statement = Statement()
+        self._frozen: dict[str, tuple[bytes, str]] = {}
         self._sessions: dict[str, SessionRow] = {}
         self._turns: dict[str, TurnRow] = {}
-        self._events: defaultdict[str, list[_EventValues]] = defaultdict(list)
+        self._events: defaultdict[str, list[saving.EventValues]] = defaultdict(list)
         self._changed: dict[str, TurnRow] = {}
         self._woken: dict[str, TurnRow] = {}
         self._effects: list[Callable[[], object]] = []
+
+    @property
+    def reader(self) -> Reader:
+        """For reading what changes only under the lock of a session that this transaction has."""
+        return self.connection
+
+    def assumes(self, query: str, *values: object) -> bool:
+        """Whether the commit will check that the query finds a row. If not, go and look."""
+        return False
+
+    async def change(self, change: str, *values: object) -> None:
+        """A write whose result is not needed, in the form that `Statement.add` takes."""
+        await Statement().add(change, *values).run(self.connection)
 
     async def turn(self, turn_id: str, account_id: str | None = None) -> TurnRow:
         """Lock a turn and its session. With an account, only if the turn is that account's."""
@@ -106,7 +100,8 @@ class Transaction:
         if account_id and session.delete_time:
             raise NotFound("turn", turn_id)
         self.now = values[-1]
-        return self.adopt(TurnRow.of(values[width:-2])), bool(values[-2])
+        turn = self._turns[turn_id] = TurnRow.of(values[width:-2])
+        return turn, bool(values[-2])
 
     async def session(self, session_id: str, account_id: str | None = None) -> SessionRow:
         if session_id not in self._sessions:
@@ -117,9 +112,8 @@ class Transaction:
             self.now = row[-1]
         return self._sessions[session_id]
 
-    def adopt(self, turn: TurnRow) -> TurnRow:
-        self._turns[turn.id] = turn
-        return turn
+    def insert(self, turn: TurnRow, agent: bytes, plan: str) -> None:
+        self._turns[turn.id], self._frozen[turn.id] = turn, (agent, plan)
 
     def session_of(self, turn: TurnRow) -> SessionRow:
         return self._sessions[turn.session_id]
@@ -171,10 +165,8 @@ class Transaction:
             "workspace": self.session_of(turn).workspace,
             "user": turn.user_name,
         }
-        await self.connection.execute(
-            "INSERT INTO notices (id, account_id, time, kind, data) VALUES ($1, $2, $3, $4, $5)",
-            *(new_id("evt"), turn.account_id, self.now, kind, json.dumps(about | data)),
-        )
+        body = json.dumps(about | data)
+        await self.change(_NOTICE, new_id("evt"), turn.account_id, self.now, kind, body)
 
     def after_commit(self, effect: Callable[[], object]) -> None:
         self._effects.append(effect)
@@ -192,33 +184,38 @@ class Transaction:
             sequence = self.emit(turn, event)
             if turn.state.is_final:
                 turn.end_sequence = sequence
-        unsaved = dict(self._sessions)
+        unsaved = {name: self._next_version(session) for name, session in self._sessions.items()}
+        sessions = dict(unsaved)
         # A session's next turn may run only once the last one has ended.
         for turn in sorted(self._turns.values(), key=lambda turn: not turn.state.is_final):
-            values = [getattr(turn, name) for name in _TURN_WRITES]
-            values[0] = PROGRESS.dump(turn.progress)
-            is_first = unsaved.pop(turn.session_id, None) is not None
-            session_values = self._values(self.session_of(turn), with_rows=is_first)
-            await self.connection.execute(_SAVE_BOTH, *session_values, turn.id, *values)
-        for session in unsaved.values():
-            values = self._values(session, with_rows=True)
-            await self.connection.execute(f"{_SAVE_SESSION} SELECT", *values)
-        for session_id in self._events:
-            self.after_commit(partial(self.database.notifications.send, EVENTS, session_id))
+            if unsaved.pop(turn.session_id, None):
+                self._add_session(sessions[turn.session_id])
+            saving.write_turn(self._statement, values := turn.values(), self._frozen.get(turn.id))
+            xmin, clock = await self._send("SELECT xmin, clock_timestamp() FROM turn")
+            deltas = self.session_of(turn).delta_count
+            self.snapshots[turn.id] = Snapshot(
+                sessions[turn.session_id], values, xmin, clock, deltas
+            )
+        for values in unsaved.values():
+            self._add_session(values)
+            await self._send("SELECT FROM allowed")
 
-    def _values(self, session: SessionRow, *, with_rows: bool) -> list[Any]:
-        events = self._events.get(session.id, []) if with_rows else []
-        entries = self.appended.get(session.id, []) if with_rows else []
-        return [
-            session.id,
-            self.now,
-            *([event[column] for event in events] for column in range(5)),
-            [entry.position for entry in entries],
-            [entry.turn_id for entry in entries],
-            [ITEM.dump(entry.item) for entry in entries],
-            CONTEXT.dump(session.context),
-            *(getattr(session, name) for name in _SESSION_WRITES[1:]),
-        ]
+    @staticmethod
+    def _next_version(session: SessionRow) -> list[Any]:
+        session.version += 1
+        return session.values()
+
+    def _add_session(self, values: list[Any]) -> None:
+        events, entries = self._events[values[0]], self.appended[values[0]]
+        saving.write_session(self._statement, values, events, entries)
+        if events:
+            self.after_commit(partial(self.database.notifications.send, EVENTS, values[0]))
+
+    async def _send(self, result: str) -> Record:
+        statement, self._statement = self._statement, Statement()
+        if (row := await statement.run(self.reader, result)) is None:
+            raise NeedsLocks
+        return row
 
     def publish(self) -> None:
         """Tell the world, once the commit is known to have happened."""

@@ -4,7 +4,7 @@ Money that is added wakes all of an account's waiters. A hold or slot that comes
 the next in line, and each of those passes the turn on, so that a crowd is not woken for one place.
 """
 
-from ..rules.admission import Claimant
+from ..rules.admission import Contender
 from .database import Connection, Database, Reader
 from .rows import WAKE_COLUMNS, Wake
 
@@ -72,7 +72,7 @@ def wake_next_for_provider(database: Database, provider: str) -> None:
 
 async def lock_provider(
     connection: Connection, provider: str, asking_account: str | None
-) -> tuple[list[Claimant], int]:
+) -> tuple[list[Contender], int]:
     """The accounts that want the provider's slots, and how many slots are in use."""
     line = provider_line(provider)
     await connection.execute("SELECT pg_advisory_xact_lock(hashtextextended($1, 0))", line)
@@ -87,5 +87,5 @@ async def lock_provider(
         *(line, asking_account),
     )
     calls = {row[0]: row[1] for row in in_use}
-    claimants = [Claimant(calls.get(row[0], 0), row[1], row[0]) for row in wanting]
-    return claimants, sum(calls.values())
+    contenders = [Contender(calls.get(row[0], 0), row[1], row[0]) for row in wanting]
+    return contenders, sum(calls.values())

@@ -190,10 +190,8 @@ class Anthropic(Protocol):
     def _usage(self) -> Usage | None:
         if "input_tokens" not in (figures := self._figures):
             return None
-        written, output = (
-            count(figures, "cache_creation_input_tokens"),
-            count(figures, "output_tokens"),
-        )
+        written = count(figures, "cache_creation_input_tokens")
+        output = count(figures, "output_tokens")
         for_an_hour = min(
             count(figures.get("cache_creation"), "ephemeral_1h_input_tokens"), written
         )

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import aiohttp
+from pydantic_core import from_json
 
 from ..contracts import limits
 from ..contracts.config import ProviderConfig
@@ -26,8 +27,14 @@ PROTOCOLS: dict[str, type[Protocol]] = {
     "openai-responses": Responses,
     "anthropic": Anthropic,
 }
-# Unlike stricter parsers, this takes the lone half of a character that is split across frames.
-_parse = json.JSONDecoder().decode
+
+
+def _parse(frame: str) -> Any:
+    try:
+        return from_json(frame)
+    except ValueError:
+        # The slower parser also takes the lone half of a character that is split across frames.
+        return json.loads(frame)
 
 
 class BrokenConnection(ProviderFailure):

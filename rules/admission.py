@@ -60,6 +60,10 @@ def admit(
     for budget in budgets:
         if needs[budget.meter].at(cap) > max(budget.room - budget.held, 0):
             return Shortage(budget, only_held=True)
+    return grant(needs, cap)
+
+
+def grant(needs: dict[Meter, WorstCase], cap: int) -> Grant:
     return Grant(cap, needs["cost"].at(cap), needs["tokens"].at(cap))
 
 
@@ -75,7 +79,7 @@ def collectable(budgets: Sequence[Budget], hold_micros: int, charge_micros: int)
 
 
 @dataclass(frozen=True, order=True, slots=True)
-class Claimant:
+class Contender:
     """An account that wants a provider's slots. The least is next in line."""
 
     open_calls: int
@@ -83,9 +87,11 @@ class Claimant:
     account_id: str
 
 
-def has_slot(account_id: str, claimants: Sequence[Claimant], free_slots: int) -> bool:
+def has_slot(account_id: str, contenders: Sequence[Contender], free_slots: int) -> bool:
     """Free slots go to the accounts that use the fewest, so that a flood starves nobody."""
-    return account_id in [next_up.account_id for next_up in sorted(claimants)[: max(free_slots, 0)]]
+    return account_id in [
+        next_up.account_id for next_up in sorted(contenders)[: max(free_slots, 0)]
+    ]
 
 
 def wait_or_give_up(

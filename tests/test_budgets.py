@@ -87,10 +87,8 @@ async def test_a_turn_that_waits_too_long_for_budget_fails(deploy):
 
 async def test_a_database_error_is_never_an_exhausted_budget(deploy, monkeypatch):
     app = await deploy(turns={"budget_wait_seconds": 0.001})
-    read, failures = (
-        limits.budgets_of,
-        [asyncpg.LockNotAvailableError("busy"), ConnectionResetError()],
-    )
+    read = limits.budgets_of
+    failures = [asyncpg.LockNotAvailableError("busy"), ConnectionResetError()]
 
     async def flaky(*arguments):
         if failures:
@@ -98,7 +96,8 @@ async def test_a_database_error_is_never_an_exhausted_budget(deploy, monkeypatch
         return await read(*arguments)
 
     monkeypatch.setattr(limits, "budgets_of", flaky)
-    assert ((await app.run("Fine")).output, failures) == ("Fine", [])
+    turn = await (await app.session()).run("go", max_cost_micros=DOLLAR)
+    assert (turn.output, failures) == ("You said: go", [])
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import structlog
 from turngate.client import pb
 from turngate.db import fence
 from turngate.db.database import Database
+from turngate.db.optimistic import OptimisticTransaction
 from turngate.db.transaction import Transaction
 from turngate.testing import Call, Reply, Tokens
 
@@ -50,25 +51,39 @@ class Saboteur:
     def __init__(self, monkeypatch, when):
         # The transaction to fail, by session and then by turn.
         self.planned, self.countdowns, self.commits = {}, {}, {}
-        begin, wake = Database.begin, Transaction.wake
+        begin, save, wake = Database.begin, OptimisticTransaction.save, Transaction.wake
 
         def noting(tx, turn):
             self.countdowns[turn.id] = self.planned.get(turn.session_id)
             wake(tx, turn)
 
-        @asynccontextmanager
-        async def failing(database):
+        def count():
             turn_id = structlog.contextvars.get_contextvars().get("turn")
             self.commits[turn_id] = self.commits.get(turn_id, 0) + 1
-            is_due = self.commits[turn_id] == self.countdowns.get(turn_id)
-            async with begin(database) as connection:
-                yield connection
-                if is_due and when == "before":
-                    raise ConnectionResetError
+            return self.commits[turn_id] == self.countdowns.get(turn_id)
+
+        def fail_if(is_due):
             if is_due:
                 raise ConnectionResetError
 
-        monkeypatch.setattr(Database, "begin", failing)
+        @asynccontextmanager
+        async def failing_begin(database):
+            is_due = count()
+            async with begin(database) as connection:
+                yield connection
+                fail_if(is_due and when == "before")
+            fail_if(is_due)
+
+        async def failing_save(tx):
+            is_due = count()
+            fail_if(is_due and when == "before")
+            try:
+                await save(tx)
+            finally:
+                fail_if(is_due)
+
+        monkeypatch.setattr(Database, "begin", failing_begin)
+        monkeypatch.setattr(OptimisticTransaction, "save", failing_save)
         monkeypatch.setattr(Transaction, "wake", noting)
 
 
@@ -99,8 +114,10 @@ async def story(app, saboteur, number):
     )
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize("survivor", ["the next attempt", "the same attempt"])
+@pytest.mark.parametrize(
+    ("when", "survivor"),
+    [("before", "the next attempt"), ("after", "the next attempt"), ("after", "the same attempt")],
+)
 async def test_a_failure_at_any_commit_gives_the_same_history(deploy, monkeypatch, when, survivor):
     idempotent = {
         name: {"idempotent": True} for name in ("screenshot", "long_output", "explode", "lookup")

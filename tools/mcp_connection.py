@@ -18,15 +18,11 @@ from ..contracts.ids import new_id
 from ..contracts.settings import secret_from
 from ..contracts.text import one_line, well_formed
 from .context import ToolContext, ToolError
-from .tool import OutcomeUnknown, Result
+from .tool import OutcomeUnknown, Result, Unreachable
 
 _MAX_LISTED_TOOLS = 1_000
 # Only these say that a call never began. A gateway's 504 comes as an internal error.
 _REFUSALS = (mcp_types.INVALID_REQUEST, mcp_types.METHOD_NOT_FOUND, mcp_types.INVALID_PARAMS)
-
-
-class Unreachable(Exception):
-    pass
 
 
 def _cause(error: BaseException) -> str:

@@ -7,16 +7,19 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-
-import mcp_types
+from typing import TYPE_CHECKING
 
 from ..contracts.config import McpConfig, ToolRules
 from ..contracts.history import Call
 from ..contracts.models import ToolSpec
 from ..contracts.text import one_line, well_formed
 from .context import ToolContext, ToolError
-from .mcp_connection import Connection, Unreachable
-from .tool import ExternalTool, Result
+from .tool import ExternalTool, Result, Unreachable
+
+if TYPE_CHECKING:
+    import mcp_types
+
+    from .mcp_connection import Connection
 
 # A session id and a server's name.
 _Key = tuple[str, str]
@@ -34,6 +37,13 @@ class Server:
     @property
     def key(self) -> _Key:
         return (self.session_id, self.name)
+
+
+def load_sdk() -> "type[Connection]":
+    """It takes a second to import, which a worker without MCP servers is spared."""
+    from .mcp_connection import Connection
+
+    return Connection
 
 
 class McpPool:
@@ -76,20 +86,20 @@ class McpPool:
             listed = await self._connect(server).list_tools()
         return [self._tool(server, tool) for tool in listed]
 
-    def _connect(self, server: Server) -> Connection:
+    def _connect(self, server: Server) -> "Connection":
         self._close(server.key)
         others = [k for k, c in self._connections.items() if k[1] == server.name and c.is_open]
         if len(others) >= server.config.max_connections:
             if not (idle := next((key for key in self._idle if key in others), None)):
                 raise Unreachable(f"all {len(others)} connections to it are in use")
             self._close(idle)
-        connection = Connection(server.name, server.config, server.session_id, str(server.folder))
+        connection = load_sdk()(server.name, server.config, server.session_id, str(server.folder))
         self._connections[server.key] = connection
         self._tasks.add(connection.task)
         connection.task.add_done_callback(self._tasks.discard)
         return connection
 
-    def _tool(self, server: Server, tool: mcp_types.Tool) -> ExternalTool:
+    def _tool(self, server: Server, tool: "mcp_types.Tool") -> ExternalTool:
         # A server's own hints, such as that a tool is idempotent, are not trusted.
         rules = server.config.model_dump(include=set(ToolRules.model_fields) - {"display_name"})
         title = tool.title or (tool.annotations and tool.annotations.title)

@@ -25,6 +25,10 @@ class Result:
     is_error: bool = False
 
 
+class Unreachable(Exception):
+    """A tool server did not start or answer."""
+
+
 class OutcomeUnknown(Exception):
     """The call was sent, and no result came back."""
 

@@ -15,9 +15,8 @@ from ..db.rows import SessionRow
 from ..rules.tools import offered_name, strictest
 from . import builtins
 from .builtins import Builtins
-from .mcp_connection import Unreachable
 from .mcp_pool import McpPool, Server
-from .tool import ExternalTool, Tool
+from .tool import ExternalTool, Tool, Unreachable
 
 log = structlog.get_logger()
 _POLICIES: dict[int, Policy] = {pb.TOOL_POLICY_ASK: "ask", pb.TOOL_POLICY_DENY: "deny"}

@@ -4,6 +4,9 @@ import asyncio
 from contextlib import closing, suppress
 from urllib.parse import urlsplit
 
+# The end of an ordinary transaction, and a turn's progress as an optimistic one sends it.
+COMMITS = (b"COMMIT\0", b'{"inbox":')
+
 
 class PostgresProxy:
     def __init__(self, url):
@@ -42,7 +45,7 @@ class PostgresProxy:
         with suppress(OSError), closing(writer):
             while data := await reader.read(2**16):
                 writer.write(data)
-                if client and self.commits_to_lose and b"COMMIT\0" in data:
+                if client and self.commits_to_lose and any(mark in data for mark in COMMITS):
                     self.commits_to_lose -= 1
                     client.close()
                 await writer.drain()

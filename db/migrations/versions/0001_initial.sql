@@ -55,6 +55,8 @@ CREATE TABLE sessions (
     wants_title boolean NOT NULL DEFAULT false,
     labels json NOT NULL DEFAULT '{}',
     muted_notes text[] NOT NULL DEFAULT '{}',
+    -- Raised by every transaction that locks it, but not by deltas.
+    version bigint NOT NULL DEFAULT 0,
     -- Stays set after a cancel, until the cancelled attempt has stopped.
     active_turn_id text,
     queue text[] NOT NULL DEFAULT '{}',
@@ -97,8 +99,8 @@ CREATE TABLE turns (
     state text NOT NULL DEFAULT 'queued',
     generation bigint NOT NULL DEFAULT 0,
     progress json NOT NULL DEFAULT '{}',
-    -- Counts fenced writes, so that an attempt can tell whether one without an answer committed.
-    writes bigint NOT NULL DEFAULT 0,
+    -- Of the last fenced write, so that an attempt can tell whether one without an answer committed.
+    write_id bigint NOT NULL DEFAULT 0,
     progress_time timestamptz NOT NULL DEFAULT now(),
     charged_micros bigint NOT NULL DEFAULT 0,
     open_actions integer NOT NULL DEFAULT 0,

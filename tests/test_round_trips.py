@@ -1,0 +1,56 @@
+"""What a turn asks of Postgres. Counted, not timed."""
+
+import pytest
+
+from support.waiting import seen
+from turngate.db import history
+from turngate.db.database import Database
+from turngate.testing import Call, Gate, Reply
+
+LOOKUP = [Call("lookup", {"key": "a"})]
+
+
+@pytest.fixture
+def count(monkeypatch):
+    def calls_of(owner, name):
+        calls, original = [], getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or original(*given))
+        return calls
+
+    return calls_of
+
+
+@pytest.fixture
+async def without_upkeep(deploy, monkeypatch):
+    """The reconciler and the feed's stamps make transactions of their own."""
+
+    async def nothing(*_):
+        pass
+
+    monkeypatch.setattr("turngate.activities.upkeep.Upkeep.start", nothing)
+    return await deploy()
+
+
+async def test_only_the_claim_holds_locks_and_no_step_reads_history(without_upkeep, count):
+    app = without_upkeep
+    transactions, items_read = count(Database, "begin"), count(history, "_entry")
+    gates = [Gate(1) for _ in range(4)]
+    streamed = [Reply(["Looking."], LOOKUP, gate=gate) for gate in gates[:-1]]
+    app.sim.script(*[Reply(calls=LOOKUP)] * 10, *streamed, Reply(["Done"], gate=gates[-1]))
+    run = await (await app.session("lookup")).start("go")
+    for gate in gates:
+        await seen(run, "text_delta")
+        gate.open()
+    assert ((await run.result()).output, len(transactions), len(items_read)) == ("Done", 1, 1)
+
+
+async def test_an_attempt_sees_what_others_wrote_between_its_writes(app):
+    app.sim.script(Reply("One two three", LOOKUP, gate=(gate := Gate(2))), "Done")
+    session = await app.session("lookup")
+    first = await session.start("go")
+    await seen(first, "text_delta")
+    second = await session.start("next")
+    gate.open()
+    assert [(await run.result()).output for run in (first, second)] == ["Done", "You said: next"]
+    events = await app.events(session.id)
+    assert [event.sequence for event in events] == list(range(1, len(events) + 1))
