@@ -1,6 +1,7 @@
 """The embedded stack: real Postgres, Temporal and S3, on loopback."""
 
 import fcntl
+import json
 import os
 import pwd
 import random
@@ -18,11 +19,26 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..contracts.errors import SetupError
+from ..contracts.temporal import SEARCH_ATTRIBUTES
 from ..contracts.text import one_line
 from .install import programs
 from .processes import Process, as_user
 
 HOST = "127.0.0.1"
+_SQLITE_PRAGMAS = ("journal_mode=WAL", "synchronous=FULL", "temp_store=MEMORY")
+_TEMPORAL_SETTINGS = {
+    # As in any deployment.
+    "matching.enableFairness": True,
+    "system.enableActivityEagerExecution": True,
+    "system.forceSearchAttributesCacheRefreshOnRead": False,
+    # This server is one shard on one machine. At the usual 20 polls, each turn would wait 50 ms.
+    "history.transferProcessorMaxPollRPS": 500,
+    "history.timerProcessorMaxTimeShift": "50ms",
+    "matching.numTaskqueueReadPartitions": 1,
+    "matching.numTaskqueueWritePartitions": 1,
+    # The UI's list is SQLite's dearest write. A turn that ends between two polls needs only one.
+    "history.visibilityProcessorMaxPollRPS": 2,
+}
 _handed_out: set[int] = set()
 _chance = random.SystemRandom()
 
@@ -200,13 +216,9 @@ class Stack:
             f"--ui-port={ui_port}",
             f"--http-port={http_port}",
             f"--db-filename={self.folder / 'temporal.db'}",
-            "--sqlite-pragma=journal_mode=WAL",
-            "--sqlite-pragma=synchronous=FULL",
-            "--dynamic-config-value=matching.numTaskqueueReadPartitions=1",
-            "--dynamic-config-value=matching.numTaskqueueWritePartitions=1",
-            "--dynamic-config-value=matching.enableFairness=true",
-            "--dynamic-config-value=system.enableActivityEagerExecution=true",
-            '--dynamic-config-value=history.timerProcessorMaxTimeShift="50ms"',
+            *(f"--sqlite-pragma={pragma}" for pragma in _SQLITE_PRAGMAS),
+            *(f"--dynamic-config-value={k}={json.dumps(v)}" for k, v in _TEMPORAL_SETTINGS.items()),
+            *(f"--search-attribute={key.name}=Keyword" for key in SEARCH_ATTRIBUTES),
             "--log-level=error",
         ]
         namespace = self._given.get("TURNGATE_TEMPORAL_NAMESPACE", "default")

@@ -215,6 +215,13 @@ async def test_the_sweep_replays(app, replay):
     await replay("sweep", handle)
 
 
+async def test_search_attributes_can_be_used_as_soon_as_migrate_has_added_them(app, monkeypatch):
+    extra = SearchAttributeKey.for_keyword("TurngateAdded")
+    monkeypatch.setattr(connection, "SEARCH_ATTRIBUTES", [*connection.SEARCH_ATTRIBUTES, extra])
+    await connection.register(app.node.temporal, app.name)
+    assert await connection.missing_attributes(app.node.temporal) == []
+
+
 async def test_migrate_says_exactly_what_to_register_where_it_lacks_the_right(app, monkeypatch):
     async def denied(*_, **__):
         raise RPCError("no", RPCStatusCode.PERMISSION_DENIED, b"")

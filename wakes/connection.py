@@ -29,6 +29,7 @@ from ..contracts.temporal import SEARCH_ATTRIBUTES, SWEEP_WORKFLOW
 
 _NO_RIGHT = (RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNIMPLEMENTED)
 _SWEEP_MINUTES = 10
+_CACHE_SECONDS = 60
 
 
 class _WithoutStackTraces(DefaultFailureConverter):
@@ -130,3 +131,8 @@ async def _add_attributes(client: Client, names: list[str]) -> None:
         types = dict.fromkeys(new, IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD)
         request = AddSearchAttributesRequest(namespace=namespace, search_attributes=types)
         await operator.add_search_attributes(request)
+    # The server caches its namespaces, and a worker that started now would not find them.
+    for _ in range(_CACHE_SECONDS):
+        if not await missing_attributes(client):
+            return
+        await asyncio.sleep(1)
