@@ -6,12 +6,12 @@ import os
 import statistics
 import subprocess
 import sys
-from collections import defaultdict
-from functools import partial
+import time
+from contextlib import AsyncExitStack
 
-from rig import BENCH, PACED, REFERENCE, Turngate, cpu_seconds
+from rig import BENCH, PACED, REFERENCE, Turngate, cpu_seconds, interleaved_latency
 
-ROUNDS = 2
+WARMING_SECONDS, ROUND_SECONDS = 6, 15
 # Each runs in an environment of its own, and is charged for the services that it uses.
 OTHERS = {
     "floor": ("floor.py", None, ["Postgres", "Temporal"]),
@@ -70,47 +70,43 @@ class Other:
         return json.loads(line.removeprefix(b"seconds "))
 
 
-async def cpu_per_turn(system, model, count, width):
-    """In milliseconds, by process."""
+async def cpu_per_turn(system, model, width, seconds):
+    """In milliseconds, by process, over as many batches as fill the time."""
     before = {name: cpu_seconds(process) for name, process in system.processes.items()}
-    await system.load(model, count, width)
+    count, deadline = 0, time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        count += len(await system.load(model, width if model == PACED else 2 * width, width))
     return {n: (cpu_seconds(p) - before[n]) * 1000 / count for n, p in system.processes.items()}
 
 
-async def measure(system):
-    await system.load(REFERENCE, 16, 16)
-    alone = 1000 * statistics.median(await system.load(REFERENCE, 11, 1))
-    burst = await cpu_per_turn(system, REFERENCE, 64, 32)
-    return alone, burst
+async def cpu_in_turns(systems, model, width, rounds):
+    """Each system's median. A round is long enough to hold the timers that its turns set."""
+    totals = {name: [] for name in systems}
+    for number in range(1, rounds + 1):
+        for name, system in systems.items():
+            used = await cpu_per_turn(system, model, width, ROUND_SECONDS)
+            totals[name].append(sum(used.values()))
+            parts = ", ".join(f"{process} {ms:.0f}" for process, ms in used.items())
+            print(f"  round {number}, {name}: {totals[name][-1]:.0f} ms ({parts})", flush=True)
+    return {name: statistics.median(figures) for name, figures in totals.items()}
 
 
-def parts(by_process):
-    return f"{sum(by_process.values()):.0f} ms ({', '.join(f'{n} {ms:.0f}' for n, ms in by_process.items())})"
-
-
-async def compare(rig, systems):
-    figures = defaultdict(lambda: defaultdict(list))
-    for number in range(1, ROUNDS + 1):
-        for name, make in systems.items():
-            async with make(rig) as system:
-                alone, burst = await measure(system)
-                print(
-                    f"round {number}, {name}: alone {alone:.0f} ms; CPU {parts(burst)}", flush=True
-                )
-                figures["Latency alone"][name].append(alone)
-                figures["CPU, 32 at once"][name].append(sum(burst.values()))
-                if number == ROUNDS:
-                    paced = await cpu_per_turn(system, PACED, 100, 100)
-                    print(f"paced, {name}: CPU {parts(paced)}", flush=True)
-                    figures["CPU, paced, 100 at once"][name].append(sum(paced.values()))
-    return {what: {n: statistics.mean(v) for n, v in by.items()} for what, by in figures.items()}
+def report(what, figures):
+    ours, floor, *peers = figures.values()
+    each = ", ".join(f"{name} {ms:.0f} ms" for name, ms in figures.items())
+    print(
+        f"{what}: {each}; {ours / min(peers):.2f} of the best peer, {ours / floor:.2f} of the floor"
+    )
 
 
 async def peers(rig):
-    others = {name: partial(Other, *how) for name, how in OTHERS.items()}
-    for what, means in (await compare(rig, {"Turngate": Turngate, **others})).items():
-        ours, floor = means.pop("Turngate"), means.pop("floor")
-        print(
-            f"{what}: {ours:.0f} ms, {ours / min(means.values()):.2f} of the best peer, "
-            f"{ours / floor:.2f} of the floor"
-        )
+    async with AsyncExitStack() as running:
+        systems = {"Turngate": await running.enter_async_context(Turngate(rig))}
+        for name, how in OTHERS.items():
+            systems[name] = await running.enter_async_context(Other(*how, rig))
+        for system in systems.values():
+            await cpu_per_turn(system, REFERENCE, 16, WARMING_SECONDS)
+        alone = await interleaved_latency(*systems.values())
+        report("Latency alone", dict(zip(systems, alone, strict=True)))
+        report("CPU, 32 at once", await cpu_in_turns(systems, REFERENCE, 32, rounds=3))
+        report("CPU, paced, 100 at once", await cpu_in_turns(systems, PACED, 100, rounds=1))

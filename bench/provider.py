@@ -35,10 +35,11 @@ async def complete(request):
         function = {"name": body["tools"][0]["function"]["name"], "arguments": '{"key":"a"}'}
         call = {"index": 0, "id": f"call_{number}", "type": "function", "function": function}
         ending = piece(tool_calls=[call]) + piece("tool_calls")
+    prompt = len(await request.read()) // 4
     usage = {
-        "prompt_tokens": 500,
+        "prompt_tokens": prompt,
         "completion_tokens": int(chunks),
-        "total_tokens": 500 + int(chunks),
+        "total_tokens": prompt + int(chunks),
     }
     ending += event(choices=[], usage=usage) + b"data: [DONE]\n\n"
     words = [

@@ -20,10 +20,8 @@ async def first_delta(run):
 
 async def cancel(rig):
     async with Turngate(rig) as turngate:
-        worker, port = (
-            psutil.Process(turngate.workers[0].pid),
-            int(rig.provider_url.split(":")[2][:-3]),
-        )
+        worker = psutil.Process(turngate.workers[0].pid)
+        port = int(rig.provider_url.split(":")[2][:-3])
         times = []
         for _ in range(30):
             run = await (await turngate.client.create_session(model="1-120-1000")).start("go")

@@ -21,17 +21,12 @@ from turngate.testing.processes import Process
 from turngate.testing.stack import Stack, answers, free_port
 
 BENCH = Path(__file__).resolve().parent
-REFERENCE, PACED = "3-200-0", "3-200-20"
-MODELS = [
-    REFERENCE,
-    PACED,
-    "1-200-20-clock",
-    "1-3-20-clock",
-    "1-120-1000",
-    "1-1-0",
-    "2-1-0",
-    "505-1-0",
-]
+# See provider.py for what the names mean.
+REFERENCE, PACED, SMALL_WINDOW = "3-200-0", "3-200-20", "1-50-0"
+OTHER_MODELS = "1-200-20-clock 1-3-20-clock 1-120-1000 1-1-0 2-1-0 3-1-0 300-1-0 505-1-60"
+WINDOWS = dict.fromkeys([REFERENCE, PACED, *OTHER_MODELS.split()], 10**6) | {SMALL_WINDOW: 2000}
+# Long enough for the last turn's workflow to have closed.
+REST_SECONDS = 0.1
 
 
 def cpu_seconds(process):
@@ -61,17 +56,30 @@ async def many(work, count, width):
     return await asyncio.gather(*(one() for _ in range(count)))
 
 
+async def interleaved_latency(*systems, count=40):
+    """Of the reference turn alone on each system, at the median, in milliseconds."""
+    seconds = {system: [] for system in systems}
+    for _ in range(count):
+        for system in systems:
+            await asyncio.sleep(REST_SECONDS)
+            seconds[system] += await system.load(REFERENCE, 1, 1)
+    return [1000 * statistics.median(seconds[system]) for system in systems]
+
+
 @dataclass
 class Rig:
     folder: Path
     stack: Stack
     provider_url: str
 
+    async def execute(self, statement):
+        connection = await asyncpg.connect(self.stack.env["TURNGATE_DATABASE_URL"])
+        await connection.execute(statement)
+        await connection.close()
+
     async def new_database(self):
         server, name = self.stack.env["TURNGATE_DATABASE_URL"], f"bench_{secrets.token_hex(4)}"
-        connection = await asyncpg.connect(server)
-        await connection.execute(f"CREATE DATABASE {name}")
-        await connection.close()
+        await self.execute(f"CREATE DATABASE {name}")
         return name, f"{server.rpartition('/')[0]}/{name}"
 
 
@@ -104,11 +112,13 @@ class Turngate:
     async def __aenter__(self):
         name, url = await self.rig.new_database()
         config = self.rig.folder / f"{name}.toml"
-        price = "context_window = 1000000\nprice = { input = 1, output = 5 }"
+        terms = 'provider = "bench"\nprice = { input = 1, output = 5 }'
         config.write_text(
             f'[providers.bench]\napi = "openai-chat"\nbase_url = "{self.rig.provider_url}"\n'
             '[tools.lookup]\nfunction = "reference_tool:lookup"\n'
-            + "".join(f'[models.{model}]\nprovider = "bench"\n{price}\n' for model in MODELS)
+            + "".join(
+                f"[models.{m}]\n{terms}\ncontext_window = {size}\n" for m, size in WINDOWS.items()
+            )
         )
         address, admin_key = f"127.0.0.1:{free_port()}", secrets.token_hex(16)
         self.env = self.rig.stack.env | {
@@ -134,6 +144,9 @@ class Turngate:
     async def __aexit__(self, *_):
         await self.client.close()
         await self.sql.close()
+        await self.stop()
+
+    async def stop(self):
         await asyncio.gather(*(asyncio.to_thread(p.stop) for p in (self.api, *self.workers)))
 
     async def _spawn(self, role):
@@ -161,7 +174,3 @@ class Turngate:
 
     async def load(self, model, count, width):
         return await many(lambda: self.turn(model), count, width)
-
-    async def latency(self, count=30):
-        """Of the reference turn alone, at the median, in milliseconds."""
-        return 1000 * statistics.median((await self.load(REFERENCE, count + 3, 1))[3:])

@@ -4,20 +4,26 @@ import sys
 
 import uvloop
 from comparison import peers
-from ledger_size import admission
+from crowds import slow_streams, waiting_turns
+from database_work import footprint, long_session, long_turn, temporal_history
 from reactions import cancel, delta_lag, recovery, warm_start
 from rig import open_rig
+from stored_data import admission, ten_times_the_data
 
 BENCHMARKS = {
-    each.__name__: each for each in (peers, delta_lag, cancel, recovery, warm_start, admission)
+    each.__name__: each
+    for each in (
+        *(peers, delta_lag, slow_streams, waiting_turns, long_turn, long_session),
+        *(ten_times_the_data, temporal_history, footprint, cancel, recovery, warm_start, admission),
+    )
 }
 
 
 async def main(names):
     if unknown := [name for name in names if name not in BENCHMARKS]:
         sys.exit(f"unknown benchmark {unknown[0]}; use {', '.join(BENCHMARKS)}")
-    async with open_rig() as rig:
-        for name in names:
+    for name in names:
+        async with open_rig() as rig:
             await BENCHMARKS[name](rig)
 
 

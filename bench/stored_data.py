@@ -1,9 +1,9 @@
-"""Admission against the size of the ledger."""
+"""Speed against the amount of stored data."""
 
 import statistics
 import time
 
-from rig import Turngate
+from rig import REFERENCE, Turngate, interleaved_latency
 
 from turngate.client import pb
 from turngate.contracts.config import ProviderConfig, TurnsConfig
@@ -15,20 +15,54 @@ from turngate.db.database import open_database
 from turngate.db.queue import read_frozen
 from turngate.db.transaction import transaction
 
-# Copies of a real call and its usage record, which cost nothing.
-GROW = """
-    WITH account AS (
-        UPDATE accounts SET last_sequence = last_sequence + $1 RETURNING last_sequence, balance_micros
-    ), numbers AS (SELECT generate_series(last_sequence - $1 + 1, last_sequence) AS n FROM account
-    ), calls AS (
-        INSERT INTO model_calls SELECT 'copy' || n, account_id, session_id, 'turn' || n, root_session_id,
-            root_turn_id, workspace, user_name, generation, worker_id, provider, '{}', '{}', 0, 0, day, 0,
-            admit_time, expire_time, settle_time
-        FROM numbers, (SELECT * FROM model_calls LIMIT 1) AS c)
-    INSERT INTO ledger (account_id, sequence, position, id, time, kind, amount_micros,
-        balance_after_micros, body, model_call_id)
-    SELECT account_id, n, -n, 'copy' || n, now(), kind, 0, balance_micros, body, 'copy' || n
-    FROM numbers, account, (SELECT * FROM ledger WHERE kind = 'usage_recorded' LIMIT 1) AS l"""
+TABLES = ["sessions", "turns", "history", "events", "requests", "model_calls", "ledger"]
+IDS = {"id", "root_id", "session_id", "turn_id", "root_turn_id", "model_call_id", "request_id"}
+CHANGED = {"ledger.sequence": "n * 10 + sequence", "ledger.position": "-n * 10 - sequence"}
+
+
+async def copy_rows(turngate, tables, times):
+    """Add copies of the rows of the one session that there is, under other ids."""
+    sql = turngate.sql
+    for table in tables:
+        rows = await sql.fetch(
+            """SELECT column_name FROM information_schema.columns
+               WHERE table_name = $1 AND is_identity = 'NO'""",
+            table,
+        )
+        columns = [name for (name,) in rows]
+        values = [f"n || {c}" if c in IDS else CHANGED.get(f"{table}.{c}", c) for c in columns]
+        only = "WHERE kind = 'usage_recorded'" if table == "ledger" else ""
+        await sql.execute(
+            f"""INSERT INTO {table} ({", ".join(columns)}) SELECT {", ".join(values)}
+                FROM generate_series(1, {times}) AS n, {table} {only}"""
+        )
+    await sql.execute("UPDATE accounts SET last_sequence = (SELECT max(sequence) FROM ledger)")
+    await sql.execute("VACUUM ANALYZE")
+    await sql.execute("CHECKPOINT")
+
+
+async def ten_times_the_data(rig):
+    async with Turngate(rig) as small, Turngate(rig) as large:
+        for turngate, sessions in ((small, 10_000), (large, 100_000)):
+            await turngate.turn()
+            await copy_rows(turngate, TABLES, sessions)
+        await large.sql.execute("SELECT pg_stat_reset()")
+        for turngate in (small, large):
+            await turngate.load(REFERENCE, 64, 32)
+        few, lots = await interleaved_latency(small, large)
+        # Connections report their statistics as they close.
+        await large.stop()
+        scanned = await large.sql.fetchval(
+            "SELECT ARRAY(SELECT relname::text FROM pg_stat_user_tables WHERE seq_scan > 0)"
+        )
+        [(events, ledger)] = await large.sql.fetch(
+            "SELECT (SELECT count(*) FROM events), (SELECT count(*) FROM ledger)"
+        )
+    print(
+        f"Latency: {few:.0f} ms with 10,000 sessions, {lots:.0f} ms ({lots / few:.2f}) with 100,000, "
+        f"{events:,} events and {ledger:,} ledger rows; "
+        f"sequential scans of those tables: {', '.join(set(scanned) & set(TABLES)) or 'none'}"
+    )
 
 
 async def admission(rig):
@@ -57,9 +91,7 @@ async def prepared(turngate, rows):
     turn = await (await client.create_session(model="1-1-0", workspace="team")).run(
         "go", user="ada"
     )
-    await turngate.sql.execute(GROW, rows)
-    await turngate.sql.execute("VACUUM ANALYZE")
-    await turngate.sql.execute("CHECKPOINT")
+    await copy_rows(turngate, ["model_calls", "ledger"], rows)
     return turn.id
 
 
