@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint stubs docs chaos bench
+.PHONY: demo test lint stubs docs chaos bench installs
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model "$(MODEL)") $(if $(CONFIG),--config "$(CONFIG)")
@@ -23,6 +23,9 @@ stubs: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python scripts/reference.py
+
+installs: $(INSTALLED)
+	$(BIN)/pytest -q -n 2 tests/installs.py
 
 chaos: $(INSTALLED)
 	$(BIN)/pytest -q -s tests/test_chaos.py --patience 14400 -o faulthandler_timeout=0 \

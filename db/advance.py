@@ -42,11 +42,9 @@ async def settle(tx: Transaction, turn: TurnRow, outcome: Wait | End) -> None:
         await release(tx, turn)
     else:
         park(tx, turn, outcome)
-        turn.wake_seen, turn.check_time, turn.progress_time = (
-            turn.wake,
-            tx.now + FIRST_CHECK,
-            tx.now,
-        )
+        turn.wake_seen = turn.wake
+        turn.check_time = tx.now + FIRST_CHECK
+        turn.progress_time = tx.now
 
 
 def park(tx: Transaction, turn: TurnRow, wait: Wait) -> None:

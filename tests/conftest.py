@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import gc
 import inspect
 import os
 import re
@@ -23,6 +24,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """As a server process does once it has started."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_addoption(parser):

@@ -48,10 +48,8 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
         clients = {
             name: app.connect(c.key, both, retry_seconds=300) for name, c in accounts.items()
         }
-        load, faults = (
-            Load(app, clients, seed, turns),
-            Faults(app, proxy, started[:2], started[2:], seed),
-        )
+        load = Load(app, clients, seed, turns)
+        faults = Faults(app, proxy, started[:2], started[2:], seed)
         app.sim.respond = load.respond
         async with asyncio.TaskGroup() as group:
             beside = (load.top_up(), load.fail_if_stuck(), audit_meanwhile(app))

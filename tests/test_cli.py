@@ -116,10 +116,8 @@ async def test_a_mistake_or_a_missing_service_gives_one_clear_line(app, tmp_path
 
 
 def test_configuration_from_a_windows_editor_reads_the_same_or_says_why_not(tmp_path):
-    text, path = (
-        'default_model = "caf\xe9"\n[turns]\nparallel_tools = 2\n',
-        tmp_path / "turngate.toml",
-    )
+    text = 'default_model = "caf\xe9"\n[turns]\nparallel_tools = 2\n'
+    path = tmp_path / "turngate.toml"
     path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     config = load_config(path)
     assert (config.default_model, config.turns.parallel_tools) == ("caf\xe9", 2)

@@ -43,10 +43,8 @@ def certificate(folder, name):
 
 @pytest.mark.parametrize("is_mutual", [False, True])
 async def test_the_api_serves_tls_and_can_demand_a_client_certificate(app, tmp_path, is_mutual):
-    (server, server_key), (own, own_key) = (
-        certificate(tmp_path, "server"),
-        certificate(tmp_path, "client"),
-    )
+    (server, server_key) = certificate(tmp_path, "server")
+    (own, own_key) = certificate(tmp_path, "client")
     ca = own if is_mutual else None
     node = await app.start_node(
         "api", tls_cert_file=server, tls_key_file=server_key, tls_client_ca_file=ca

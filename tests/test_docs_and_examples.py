@@ -54,10 +54,8 @@ async def test_the_manuals_python_runs(app, page):
 
 
 async def test_the_manuals_commands_run(app):
-    [billing], [grpcurl] = (
-        blocks(ROOT / "docs/billing.md", "sh"),
-        blocks(ROOT / "docs/backend.md", "sh"),
-    )
+    [billing] = blocks(ROOT / "docs/billing.md", "sh")
+    [grpcurl] = blocks(ROOT / "docs/backend.md", "sh")
     env = app.environ()
     env["PATH"] = f"{Path(sys.executable).parent}:{programs(['grpcurl ==1.9.3'])}:{env['PATH']}"
     assert '"name": "sim"' in await output_of(

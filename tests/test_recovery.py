@@ -61,15 +61,16 @@ async def test_a_worker_frozen_in_mid_stream_changes_only_its_usage_record(deplo
     assert (await app.turn(turn.id)).output == "Fresh"
 
 
-@pytest.mark.parametrize("point", ["claim", "commit"])
-async def test_a_worker_frozen_before_its_claim_or_inside_a_transaction_displaces_nobody(
+@pytest.mark.parametrize("point", ["claim", "locks", "commit"])
+async def test_a_worker_frozen_before_its_claim_with_locks_or_before_a_commit_displaces_nobody(
     deploy, point
 ):
     app = await deploy(worker=False, turns=QUICK)
-    frozen = await app.spawn("worker", entry=["-m", "support.freezing_worker"], FREEZE_AT=point)
+    frozen = await app.spawn("worker", module="support.freezing_worker", FREEZE_AT=point)
     app.sim.script(*["Stale"] * (point == "commit"), Reply("Fresh answer", gate=(gate := Gate(1))))
     session = await app.session()
-    run = await session.start("go")
+    # A ceiling makes admission take its locks before it decides.
+    run = await session.start("go", **{"max_cost_micros": 10**6} if point == "locks" else {})
     await until(lambda: is_stopped(frozen))
     await app.start_node("worker")
     await gate.reached()

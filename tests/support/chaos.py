@@ -112,10 +112,8 @@ class Load:
     async def _turn(self, session, chance):
         self.started += 1
         run = await self._start(session)
-        meddling, after = (
-            chance.choice([None] * 7 + ["cancel", "steer", "steer"]),
-            chance.randrange(3, 9),
-        )
+        meddling = chance.choice([None] * 7 + ["cancel", "steer", "steer"])
+        after = chance.randrange(3, 9)
         async for _ in run:
             if (after := after - 1) == 0 and meddling == "cancel":
                 self.cancelled.add(run.turn.id)

@@ -22,9 +22,9 @@ from turngate.contracts.config import load_config
 from turngate.contracts.settings import Settings
 from turngate.db.audit import breaches
 from turngate.testing import Simulator
-from turngate.testing.processes import Process
 from turngate.testing.stack import answers, free_port
 
+from .forking import Forked
 from .waiting import until
 
 TESTS = Path(__file__).parent.parent
@@ -241,16 +241,16 @@ class Deployment:
     def environ(self, **more):
         return clean_environ() | self.env | {"PYTHONPATH": str(TESTS)} | more
 
-    async def spawn(self, role, *, entry=("-m", "turngate"), **env):
+    async def spawn(self, role, *, module="turngate", **env):
         """A real process. An API's address is in its `address`."""
         ops, port = free_port(), free_port()
         env = {
             "TURNGATE_OPS_LISTEN": f"127.0.0.1:{ops}",
             "TURNGATE_LISTEN": f"127.0.0.1:{port}",
         } | env
-        process = Process(
+        process = Forked(
             role,
-            [sys.executable, *entry, role],
+            [module, role],
             self.folder / f"{role}-{len(self.processes)}.log",
             lambda: answers(ops, "/readyz"),
             env=self.environ(**env),

@@ -4,18 +4,21 @@ import os
 import signal
 
 from turngate.cli.main import main
-from turngate.db import claims, settlement
+from turngate.db import admission, claims, settlement
 
-module, name = {"claim": (claims, "claim"), "commit": (settlement, "_roll_up")}[
-    os.environ["FREEZE_AT"]
-]
+POINTS = {
+    "claim": (claims, "claim"),
+    "locks": (admission, "_within_budget"),
+    "commit": (settlement, "_roll_up"),
+}
+module, name = POINTS[os.environ["FREEZE_AT"]]
 original = getattr(module, name)
 
 
-async def frozen_first(*arguments):
+async def frozen_first(*arguments, **named):
     setattr(module, name, original)
     os.kill(os.getpid(), signal.SIGSTOP)
-    return await original(*arguments)
+    return await original(*arguments, **named)
 
 
 setattr(module, name, frozen_first)
