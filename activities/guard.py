@@ -9,7 +9,9 @@ from temporalio import activity
 from ..db.fence import Fence, Superseded
 from .services import Services
 
-BEATS_PER_TIMEOUT = 4
+# The share of the attempt timeout between two heartbeats. Each is a write for Temporal, and so is
+# the timer that looks at them; at just under a half, two beats share a timer.
+BEAT_SHARE = 0.45
 # A response that has already arrived may still be read, so that its real usage is recorded.
 _LAST_READ_SECONDS = 0.03
 
@@ -21,7 +23,7 @@ class Guard:
         self.fence: Fence | None = None
         self._database = services.database
         self._turn_id = turn_id
-        self._interval = timeout_seconds / BEATS_PER_TIMEOUT
+        self._interval = timeout_seconds * BEAT_SHARE
         self._scope: asyncio.Timeout | None = None
         self._beats = 0
         self._is_doubted = False
@@ -38,7 +40,7 @@ class Guard:
             activity.heartbeat(self.doing)
             self._beats += 1
             # A notification can be lost.
-            if self._beats % BEATS_PER_TIMEOUT == 0:
+            if self._beats % 2 == 0:
                 self.doubt()
 
         timer = later(self._interval, beat)

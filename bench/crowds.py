@@ -12,14 +12,11 @@ from turngate.wakes.connection import connect
 
 
 async def slow_streams(rig, count=1000):
-    """Each stream has a chunk a second for two minutes, and a watcher."""
-    endings = []
+    """Each stream has a chunk every two seconds for two and a half minutes, and a watcher."""
+    endings, at_once = [], 0
 
     async def start():
-        run = await (await turngate.client.create_session(model="1-120-1000")).start("go")
-        async for update in run:
-            if update.delta:
-                break
+        run = await (await turngate.client.create_session(model="1-75-2000")).start("go")
         endings.append(asyncio.create_task(run.result()))
 
     async with Turngate(rig) as turngate:
@@ -27,10 +24,10 @@ async def slow_streams(rig, count=1000):
         worker = psutil.Process(turngate.workers[0].pid)
         before = peak = worker.memory_info().rss
         await many(start, count, 32)
-        at_once = await turngate.sql.fetchval("SELECT open_calls FROM accounts")
         ending = asyncio.gather(*endings)
         while not ending.done():
             peak = max(peak, worker.memory_info().rss)
+            at_once = max(at_once, await turngate.sql.fetchval("SELECT open_calls FROM accounts"))
             await asyncio.wait([ending], timeout=1)
     lost = sum(turn.execution_generation != 1 for turn in ending.result())
     print(

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import signal
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -15,6 +16,7 @@ from .node import Node, Role, running
 from .observability import configure_logging, exporting, operations_endpoint
 
 log = structlog.get_logger()
+_LAST_SECONDS = 10
 
 
 async def serve_until_stopped(
@@ -46,6 +48,13 @@ async def serve_until_stopped(
         log.info("ready", roles=roles, **({"port": node.api_port} if node.api_port else {}))
         await node.stopping.wait()
         log.info("draining")
+        loop.call_later(node.config.turns.drain_seconds + _LAST_SECONDS, _abandon)
+
+
+def _abandon() -> None:
+    """With Temporal away, its SDK would go on reporting attempts for minutes. Nothing is lost."""
+    log.error("the drain did not end in time")
+    os._exit(1)
 
 
 def serve(role: Role, path: Path | None) -> None:

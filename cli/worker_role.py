@@ -10,7 +10,7 @@ from importlib.metadata import version
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from ..activities.attempt import TurnActivities
-from ..activities.guard import BEATS_PER_TIMEOUT
+from ..activities.guard import BEAT_SHARE
 from ..activities.services import Services
 from ..activities.upkeep import Upkeep
 from ..contracts.config import Config
@@ -39,7 +39,7 @@ def _worker(node: Node, services: Services, upkeep: Upkeep) -> Worker:
         # The tests replay every path in the sandbox. Here it would only add CPU to each turn.
         workflow_runner=UnsandboxedWorkflowRunner(),
         max_concurrent_activities=node.config.limits.attempts,
-        max_heartbeat_throttle_interval=timeout / BEATS_PER_TIMEOUT / 2,
+        max_heartbeat_throttle_interval=timeout * BEAT_SHARE / 2,
         # A dead worker's cached workflows must not hold up their turns' recovery.
         sticky_queue_schedule_to_start_timeout=max(timeout / 6, timedelta(seconds=1)),
         graceful_shutdown_timeout=timedelta(seconds=turns.drain_seconds),

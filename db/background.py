@@ -30,14 +30,16 @@ class Background:
         """Run `work` again and again, with a rest in between, whatever it raises."""
 
         async def loop() -> None:
-            while True:
+            # A library may swallow a cancellation, or raise another error in its place.
+            while not task.cancelling():
                 try:
                     await work()
                 except Exception as error:
                     self._log(name, error)
                 await asyncio.sleep(seconds)
 
-        self._loops.add(asyncio.create_task(loop(), name=name, context=Context()))
+        task = asyncio.create_task(loop(), name=name, context=Context())
+        self._loops.add(task)
 
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)

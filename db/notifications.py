@@ -63,7 +63,8 @@ class Notifications:
             self._tell(*self._subscribers)
             while not lost.is_set():
                 try:
-                    await asyncio.wait_for(lost.wait(), 15)
+                    async with asyncio.timeout(15):
+                        await lost.wait()
                 except TimeoutError:
                     await connection.execute("SELECT 1", timeout=10)
         finally:

@@ -1,5 +1,6 @@
 """What the reconciler asks and repairs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -32,6 +33,18 @@ async def take_due_turns(database: Database) -> list[Due]:
             RETURNING {WAKE_COLUMNS}, wake > wake_seen AND NOT attempt_open"""
     )
     return [Due(Wake(*tuple(row)[:-1]), row[-1]) for row in rows]
+
+
+async def note_delivered(database: Database, wakes: Sequence[Wake]) -> None:
+    """Temporal has these, so their turns wait for a worker. Repeats would only add to its load."""
+    await database.pool.execute(
+        """UPDATE turns SET check_time = now()
+               + least(greatest(now() - progress_time, interval '20 seconds'), interval '5 minutes')
+           WHERE id = ANY(ARRAY(SELECT id FROM unnest($1::text[], $2::bigint[]) AS sent (id, wake)
+               JOIN turns t USING (id, wake) WHERE wake > wake_seen
+               FOR NO KEY UPDATE OF t SKIP LOCKED))""",
+        *([wake.id for wake in wakes], [wake.wake for wake in wakes]),
+    )
 
 
 async def check_now(database: Database, turn_id: str) -> None:

@@ -123,7 +123,8 @@ class Exchange:
             if not response.content.is_eof():
                 # The connection is reused only once the body's end has been read.
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(response.content.wait_eof(), 0.05)
+                    async with asyncio.timeout(0.05):
+                        await response.content.wait_eof()
 
     async def _converse(self, socket: Socket, allow_delta: bool) -> None:
         await socket.send(self.body, allow_delta=allow_delta)

@@ -19,6 +19,7 @@ from support.tools import effects
 from support.waiting import refused, until
 from turngate.client import pb
 from turngate.contracts.settings import Settings
+from turngate.db.background import Background
 from turngate.testing import Call, Gate, Reply
 from turngate.testing.install import programs
 from turngate.testing.stack import answers
@@ -183,3 +184,20 @@ async def test_an_attempt_that_times_out_while_its_worker_lives_is_no_lost_worke
         activity, "heartbeat", lambda *said: len(app.sim.requests) > 5 and beat(*said)
     )
     assert (await app.run()).output == "At last"
+
+
+async def test_stopping_ends_a_loop_whose_library_has_swallowed_the_cancellation():
+    background, started = Background((OSError,)), asyncio.Event()
+
+    async def connect():
+        started.set()
+        try:
+            await asyncio.Future()
+        except asyncio.CancelledError:
+            raise ConnectionResetError from None
+
+    background.repeat("connect", connect, 0)
+    await started.wait()
+    started.clear()
+    await background.close()
+    assert not started.is_set()

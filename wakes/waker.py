@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from itertools import compress
 
 import structlog
 from opentelemetry import context
@@ -61,6 +62,8 @@ class Waker:
         while True:
             due = await reconcile.take_due_turns(self._database)
             reached = await asyncio.gather(*map(self._tend, due))
+            if sent := [d.turn for d in compress(due, reached) if d.needs_wake]:
+                await reconcile.note_delivered(self._database, sent)
             if len(due) < reconcile.BATCH or not all(reached):
                 return
 
