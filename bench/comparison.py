@@ -105,6 +105,8 @@ async def peers(rig):
         for name, how in OTHERS.items():
             systems[name] = await running.enter_async_context(Other(*how, rig))
         for system in systems.values():
+            # Many first turns at once trip Temporal's deadlock detector in one peer.
+            await system.load(REFERENCE, 1, 1)
             await cpu_per_turn(system, REFERENCE, 16, WARMING_SECONDS)
         alone = await interleaved_latency(*systems.values())
         report("Latency alone", dict(zip(systems, alone, strict=True)))

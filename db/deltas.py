@@ -18,9 +18,12 @@ MERGE_SECONDS = 0.05
 
 # A batch is stored only at the offset that the session expects, so a commit that is repeated
 # because its answer was lost adds nothing twice. Locked rows are left for the next round.
+# The session's lock is enough: whoever supersedes an attempt closes its call in that row.
+# The subqueries hide the arrays' lengths, for each of which Postgres would plan anew.
 _APPEND = f"""
     WITH batch AS (
-        SELECT * FROM unnest($1::text[], $2::bigint[], $3::text[], $4::int[], $5::int[])
+        SELECT * FROM unnest((SELECT $1::text[]), (SELECT $2::bigint[]), (SELECT $3::text[]),
+            (SELECT $4::int[]), (SELECT $5::int[]))
             WITH ORDINALITY AS b (turn_id, generation, call_id, start, count, stream)
     ), locked AS MATERIALIZED (
         SELECT batch.*, found.* FROM batch, LATERAL (
@@ -28,7 +31,7 @@ _APPEND = f"""
                 {FENCE.format(generation="batch.generation")}
                     AND s.open_call_id IS NOT DISTINCT FROM batch.call_id AS is_ours
             FROM turns t JOIN sessions s ON s.id = t.session_id WHERE t.id = batch.turn_id
-            FOR NO KEY UPDATE OF s, t SKIP LOCKED
+            FOR NO KEY UPDATE OF s SKIP LOCKED
         ) AS found
     ), accepted AS (
         SELECT * FROM locked WHERE is_ours AND delta_count = start
@@ -39,7 +42,8 @@ _APPEND = f"""
     ), stored AS (
         INSERT INTO events (session_id, sequence, turn_id, generation, time, is_delta, body)
         SELECT session_id, last_sequence + d.number, turn_id, generation, now(), true, d.body
-        FROM unnest($6::int[], $7::int[], $8::bytea[]) AS d (stream, number, body)
+        FROM unnest((SELECT $6::int[]), (SELECT $7::int[]), (SELECT $8::bytea[]))
+            AS d (stream, number, body)
         JOIN accepted USING (stream)
     )
     SELECT stream, is_ours, CASE delta_count WHEN start THEN start + count ELSE delta_count END

@@ -61,6 +61,22 @@ async def test_a_worker_frozen_in_mid_stream_changes_only_its_usage_record(deplo
     assert (await app.turn(turn.id)).output == "Fresh"
 
 
+async def test_a_superseded_attempt_that_hears_nothing_is_stopped_by_the_fence(app, monkeypatch):
+    monkeypatch.setattr("turngate.activities.guard.Guard.doubt", lambda guard: None)
+    log = app.folder / "effects"
+    app.sim.script(Reply(calls=[Call("effect", {"log": str(log)})], gate=(gate := Gate("calls"))))
+    session = await app.session("effect")
+    run = await session.start("go")
+    await gate.reached()
+    await run.cancel()
+    before = (await app.events(session.id), await session.history())
+    gate.open()
+    await app.closed(run.turn)
+    assert (await app.events(session.id), await session.history()) == before
+    assert [tuple(row) for row in await app.sql("SELECT name FROM refused_writes")] == [("step",)]
+    assert not log.exists()
+
+
 @pytest.mark.parametrize("point", ["claim", "locks", "commit"])
 async def test_a_worker_frozen_before_its_claim_with_locks_or_before_a_commit_displaces_nobody(
     deploy, point
