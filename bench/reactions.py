@@ -40,11 +40,12 @@ async def cancel(rig):
 async def recovery(rig):
     async with Turngate(rig) as turngate:
         times = []
-        for _ in range(3):
+        # Just after a heartbeat, between two, and just before the next.
+        for seconds in (5.5, 8, 10.6):
             run = await (await turngate.client.create_session(model="1-120-1000")).start("go")
             await first_delta(run)
             victim = turngate.workers.pop()
-            await turngate.add_worker()
+            await asyncio.gather(turngate.add_worker(), asyncio.sleep(seconds))
             started = time.perf_counter()
             victim.stop(signal.SIGKILL)
             async for update in run:

@@ -25,8 +25,14 @@ from .transaction import Transaction
 # A call's hold outlives its deadline by this much before the reconciler settles it.
 _LEASE_MARGIN_SECONDS = 300
 
+# After waiting for the lock, only the locked row is read anew. Its version then differs from the
+# subquery's if a limit has been set that the statement cannot see.
 _HAS_ROOM = """
-    SELECT FROM accounts WHERE id = $1 AND NOT has_limits
+    SELECT FROM accounts WHERE id = $1
+        AND (limits_version = 0 OR limits_version = (
+            SELECT limits_version FROM accounts WHERE id = $1 AND NOT EXISTS (
+                SELECT FROM unnest($3::text[], $4::text[]) AS w (scope, subject)
+                JOIN limits USING (scope, subject) WHERE account_id = $1)))
         AND balance_micros + credit_line_micros - held_micros >= $2
         AND (max_concurrent_calls = 0 OR open_calls < max_concurrent_calls)
     FOR NO KEY UPDATE"""
@@ -116,11 +122,12 @@ async def admit_aside(tx: Transaction, turn: TurnRow, ask: Ask) -> Admitted | No
 
 def _assume_room(tx: Transaction, turn: TurnRow, ask: Ask) -> Grant | None:
     """The whole of what is asked, if the commit will check that nothing stands in its way."""
+    if ask.provider.max_concurrent_calls:
+        return None
     grant = admission.grant(_needs(turn, ask), ask.max_output_tokens)
-    is_uncapped = not ask.provider.max_concurrent_calls
-    return (
-        grant if is_uncapped and tx.assumes(_HAS_ROOM, turn.account_id, grant.hold_micros) else None
-    )
+    scopes = limits.subjects_of(turn, tx.session_of(turn))
+    values = (turn.account_id, grant.hold_micros, [*scopes], [*scopes.values()])
+    return grant if tx.assumes(_HAS_ROOM, *values) else None
 
 
 def _needs(turn: TurnRow, ask: Ask) -> dict[Meter, pricing.WorstCase]:

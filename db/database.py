@@ -34,9 +34,9 @@ OUTAGES: tuple[type[Exception], ...] = (
 )
 # A frozen process loses its locks before others give up waiting for them. The timeouts are set
 # in each transaction because a pooler would drop or share a connection's.
-_BEGIN = (
-    "BEGIN; SET LOCAL lock_timeout = '10s'; SET LOCAL idle_in_transaction_session_timeout = '5s'"
-)
+LOCK_TIMEOUT = "10s"
+_BEGIN = f"""BEGIN; SET LOCAL lock_timeout = '{LOCK_TIMEOUT}';
+    SET LOCAL idle_in_transaction_session_timeout = '5s'"""
 # Postgres 17 can also end a transaction whose client froze between two protocol messages.
 _BEGIN_17 = f"{_BEGIN}; SET LOCAL transaction_timeout = '30s'"
 

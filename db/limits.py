@@ -98,7 +98,7 @@ async def budgets_of(tx: Transaction, turn: TurnRow, account: Record, day: date)
     """The locked account's balance, and the limits that apply to this turn."""
     room = account["balance_micros"] + account["credit_line_micros"]
     budgets = [Budget("the account's balance", "cost", room, account["held_micros"])]
-    if account["has_limits"]:
+    if account["limits_version"]:
         scopes = subjects_of(turn, tx.session_of(turn))
         rows = await tx.connection.fetch(
             _APPLYING, account["id"], day, [*scopes], [*scopes.values()]
@@ -122,7 +122,8 @@ async def mark_reached(
 
 async def _put(connection: Connection, account_id: str, *values: object) -> str:
     if not await connection.fetchval(
-        "UPDATE accounts SET has_limits = true WHERE id = $1 RETURNING true", account_id
+        "UPDATE accounts SET limits_version = limits_version + 1 WHERE id = $1 RETURNING true",
+        account_id,
     ):
         raise NotFound("account", account_id)
     limit_id: str = await connection.fetchval(

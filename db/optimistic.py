@@ -10,16 +10,17 @@ from contextlib import asynccontextmanager
 from typing import NoReturn, cast
 
 from ..contracts.errors import NotFound
-from .database import Connection, Database, Reader
+from .database import LOCK_TIMEOUT, Connection, Database, Reader
 from .rows import SessionRow, Snapshot, TurnRow
 from .transaction import FENCE, FIND_SESSION, TURN_TREE, NeedsLocks, Transaction
 
-# The last condition keeps a process that was frozen from writing with a stale clock.
+_WAITS_ARE_BOUNDED = f"SELECT WHERE set_config('lock_timeout', '{LOCK_TIMEOUT}', true) <> ''"
+# The process may have been frozen, or the statement have waited for a lock.
+_CLOCK_IS_FRESH = "SELECT WHERE clock_timestamp() < $1::timestamptz + interval '5 seconds'"
 _TURN_IS_UNCHANGED = f"""
     SELECT FROM {TURN_TREE}
     WHERE t.id = $1 AND {FENCE.format(generation="$2")} AND t.xmin = $3
         AND (s.version, s.delta_count) = ($4, $5)
-        AND statement_timestamp() < $6::timestamptz + interval '5 seconds'
     FOR NO KEY UPDATE OF r, s, t"""
 _IDLE_ROOT_IS_UNCHANGED = "SELECT FROM sessions WHERE id = $1 AND version = $2 FOR NO KEY UPDATE"
 
@@ -33,6 +34,7 @@ class OptimisticTransaction(Transaction):
     def __init__(self, database: Database, snapshot: Snapshot | None) -> None:
         super().__init__(database, cast(Connection, _NoConnection()))
         self._snapshot = snapshot
+        self.assumes(_WAITS_ARE_BOUNDED)
 
     @property
     def reader(self) -> Reader:
@@ -48,7 +50,7 @@ class OptimisticTransaction(Transaction):
         self.now = snapshot.now()
         self.assumes(
             _TURN_IS_UNCHANGED,
-            *(turn_id, generation, snapshot.xmin, session.version, session.delta_count, self.now),
+            *(turn_id, generation, snapshot.xmin, session.version, session.delta_count),
         )
         return turn, True
 
@@ -76,8 +78,10 @@ class OptimisticTransaction(Transaction):
     async def save(self) -> None:
         if len(self._turns) > 1:
             raise NeedsLocks
-        await super().save()
-        if not self._sessions:
+        if self._sessions:
+            self.assumes(_CLOCK_IS_FRESH, self.now)
+            await super().save()
+        else:
             await self._send("SELECT FROM allowed")
 
 

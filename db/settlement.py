@@ -116,7 +116,8 @@ async def settle(
 async def _collect(tx: Transaction, turn: TurnRow, call: ModelCall, price: int) -> int:
     """The provider reported more than was held: take what the budgets allow."""
     [account] = await tx.connection.fetch(
-        """SELECT id, has_limits, balance_micros, credit_line_micros, held_micros - $2 AS held_micros
+        """SELECT id, limits_version, balance_micros, credit_line_micros,
+               held_micros - $2 AS held_micros
            FROM accounts WHERE id = $1 FOR NO KEY UPDATE""",
         *(call.account_id, call.hold_micros),
     )

@@ -5,8 +5,8 @@ import time
 from collections import Counter
 from contextlib import suppress
 
-from support.chaos import Faults, Load
-from support.deployment import DOLLAR, model
+from support.chaos import PLENTY, Faults, Load
+from support.deployment import model
 from support.mcp import http_server
 from support.providers import APIS
 from support.proxy import PostgresProxy
@@ -41,9 +41,10 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
         )
         both = f"ipv4:{started[0].address},{started[1].address}"
         accounts = {
-            "roomy": await app.new_account("roomy", 1000 * DOLLAR, markup_percent="7.5"),
+            "roomy": await app.new_account("roomy", PLENTY, markup_percent="7.5"),
             "tight": await app.new_account("tight", 60_000),
-            "capped": await app.new_account("capped", 1000 * DOLLAR, max_concurrent_calls=3),
+            "capped": await app.new_account("capped", PLENTY, max_concurrent_calls=3),
+            "limited": await app.new_account("limited", PLENTY),
         }
         clients = {
             name: app.connect(c.key, both, retry_seconds=300) for name, c in accounts.items()
@@ -51,6 +52,7 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
         load = Load(app, clients, seed, turns)
         faults = Faults(app, proxy, started[:2], started[2:], seed)
         app.sim.respond = load.respond
+        await load.raise_limit()
         async with asyncio.TaskGroup() as group:
             beside = (load.top_up(), load.fail_if_stuck(), audit_meanwhile(app))
             helpers = [group.create_task(each) for each in beside]
@@ -66,6 +68,7 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
             lambda: app.sql("SELECT FROM sessions HAVING count(active_turn_id) = 0"), seconds=120
         )
         assert await find_breaches(app.settings) == []
+        await load.raise_limit()
         endings = await judge_turns(app, load)
         calls = await judge_money(app, receiver)
         done = await judge_streams_and_effects(app, load)
@@ -101,7 +104,7 @@ async def judge_turns(app, load):
         )
     )
     assert set(taken.values()) == {1}
-    assert len(load.input_ids - set(taken)) <= len(load.cancelled)
+    assert load.input_ids - set(taken) <= set(load.cancelled.values())
     return Counter(row["state"] for row in rows)
 
 

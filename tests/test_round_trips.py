@@ -2,8 +2,9 @@
 
 import pytest
 
-from support.waiting import seen
-from turngate.db import history
+from support.waiting import seen, until
+from turngate.client import pb
+from turngate.db import history, limits
 from turngate.db.database import Database
 from turngate.testing import Call, Gate, Reply
 
@@ -33,6 +34,8 @@ async def without_upkeep(deploy, monkeypatch):
 
 async def test_only_the_claim_holds_locks_and_no_step_reads_history(without_upkeep, count):
     app = without_upkeep
+    # Another session's ceiling is none of this one's business.
+    await app.client.create_session(max_cost_micros=1)
     transactions, items_read = count(Database, "begin"), count(history, "_entry")
     gates = [Gate(1) for _ in range(4)]
     streamed = [Reply(["Looking."], LOOKUP, gate=gate) for gate in gates[:-1]]
@@ -54,3 +57,18 @@ async def test_an_attempt_sees_what_others_wrote_between_its_writes(app):
     assert [(await run.result()).output for run in (first, second)] == ["Done", "You said: next"]
     events = await app.events(session.id)
     assert [event.sequence for event in events] == list(range(1, len(events) + 1))
+
+
+async def test_a_limit_that_is_set_while_an_admission_waits_for_the_account_applies_to_it(app):
+    session, database = await app.session(), app.node.database
+    async with database.pool.acquire() as connection, connection.transaction():
+        await limits.set_ceiling(connection, "acme", "session", session.id, 1)
+        run = await session.start("go")
+        await until(
+            lambda: app.sql(
+                """SELECT FROM pg_stat_activity WHERE datname = current_database()
+                   AND wait_event_type = 'Lock'"""
+            )
+        )
+    await app.waiting(run, pb.WAIT_REASON_BUDGET)
+    assert app.sim.requests == []

@@ -13,8 +13,9 @@ from turngate.testing import Call, Fault, Reply
 from .providers import APIS
 from .waiting import until
 
-ACCOUNTS = ["roomy", "tight", "capped"]
+ACCOUNTS = ["roomy", "tight", "capped", "limited"]
 WIDTH = 20
+PLENTY = 10**9
 PROVIDER_FAULTS = ["server_error", "overloaded", "rate_limit", "drop", "end", "garbage", "stall"]
 
 
@@ -24,7 +25,10 @@ class Load:
         self.effects = app.folder / "effects"
         self.started, self.ended = 0, 0
         self.provider_faults = 0
-        self.turn_ids, self.input_ids, self.cancelled = set(), set(), set()
+        self.turn_ids, self.input_ids = set(), set()
+        # Each turn that was cancelled, with the input that it was started for.
+        self.cancelled = {}
+        self.limit_micros = 0
         # By session: what its watcher received, over all of its reconnections.
         self.received = {}
         self._model = random.Random(f"{seed} model")
@@ -116,7 +120,7 @@ class Load:
         after = chance.randrange(3, 9)
         async for _ in run:
             if (after := after - 1) == 0 and meddling == "cancel":
-                self.cancelled.add(run.turn.id)
+                self.cancelled[run.turn.id] = run.input_id
                 await run.cancel()
             elif after == 0 and meddling == "steer":
                 await self._start(
@@ -142,15 +146,31 @@ class Load:
             await stream.aclose()
 
     async def top_up(self):
-        """The tight account gets just enough for a few calls whenever a turn is short."""
+        """The tight and the limited account get just enough for a few calls whenever they are short."""
         while True:
             with suppress(*OUTAGES):
-                if await self.app.sql(
-                    "SELECT FROM turns WHERE wait_line = 'budget'"
-                    " UNION SELECT FROM accounts WHERE balance_micros = 0"
-                ):
-                    await self.app.grant(60_000, "tight")
+                short = await self.app.sql(
+                    "SELECT account_id FROM turns WHERE wait_line = 'budget'"
+                    " UNION SELECT id FROM accounts WHERE balance_micros = 0"
+                )
+                for (account_id,) in short:
+                    await (
+                        self.app.grant(60_000, "tight")
+                        if account_id == "tight"
+                        else self.raise_limit()
+                    )
             await asyncio.sleep(0.2)
+
+    async def raise_limit(self):
+        """It must have held until now."""
+        [[taken]] = await self.app.sql(
+            "SELECT $1 - balance_micros + held_micros FROM accounts WHERE id = 'limited'", PLENTY
+        )
+        assert taken <= self.limit_micros
+        self.limit_micros += 60_000
+        limit = pb.Limit(scope="LIMIT_SCOPE_ACCOUNT", meter="LIMIT_METER_COST")
+        limit.period, limit.amount = pb.LIMIT_PERIOD_MONTH, self.limit_micros
+        await self.app.as_admin("SetLimit", account_id="limited", limit=limit)
 
 
 class Faults:

@@ -4,8 +4,8 @@ import asyncio
 from contextlib import closing, suppress
 from urllib.parse import urlsplit
 
-# The end of an ordinary transaction, and a turn's progress as an optimistic one sends it.
-COMMITS = (b"COMMIT\0", b'{"inbox":')
+# A turn's progress. Outside a transaction, the statement that has it is also its commit.
+PROGRESS = b'{"inbox":'
 
 
 class PostgresProxy:
@@ -42,10 +42,15 @@ class PostgresProxy:
             self._writers -= {to_client, to_server}
 
     async def _pump(self, reader, writer, client):
+        is_open = False
         with suppress(OSError), closing(writer):
             while data := await reader.read(2**16):
                 writer.write(data)
-                if client and self.commits_to_lose and any(mark in data for mark in COMMITS):
+                is_commit = b"COMMIT\0" in data or (PROGRESS in data and not is_open)
+                is_open = b"BEGIN;" in data or (
+                    is_open and not is_commit and b"ROLLBACK\0" not in data
+                )
+                if client and self.commits_to_lose and is_commit:
                     self.commits_to_lose -= 1
                     client.close()
                 await writer.drain()

@@ -10,7 +10,8 @@ CREATE TABLE accounts (
     last_admit_time timestamptz NOT NULL DEFAULT 'epoch',
     -- Until then, turns may be waiting for this account's holds or slots.
     contended_until timestamptz NOT NULL DEFAULT 'epoch',
-    has_limits boolean NOT NULL DEFAULT false,
+    -- Raised whenever a limit is set, so zero means that there are none.
+    limits_version bigint NOT NULL DEFAULT 0,
     credit_line_micros bigint NOT NULL DEFAULT 0,
     markup_percent numeric NOT NULL DEFAULT 0,
     low_balance_micros bigint NOT NULL DEFAULT 0,
