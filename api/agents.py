@@ -114,7 +114,8 @@ def _check_tools(backend: Backend, agent: pb.Agent, models: list[Model], path: s
             raise Invalid(f"{field}.policy", "is not a ToolPolicy")
         if ref.name in run_by_provider and ref.policy == pb.TOOL_POLICY_ASK:
             raise Invalid(f"{field}.policy", "the provider runs this tool without asking")
-    reserved = [*builtins.IMPLIED, *(name for name in names if name in builtins.NAMES)]
+    # A caller's tool that took a listed tool's name would not take its policy.
+    reserved = [*builtins.IMPLIED, *names]
     _check_names(f"{path}.caller_tools", (tool.name for tool in agent.caller_tools), reserved)
     for index, tool in enumerate(agent.caller_tools):
         field = f"{path}.caller_tools[{index}].parameters_json"

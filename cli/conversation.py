@@ -192,14 +192,18 @@ class _Conversation:
 
     async def chat(self, setup: Setup) -> None:
         session = await self.open(setup)
+        active = (await session.get()).active_turn_id
         for item in (await session.history())[-6:] if setup.session_id else ():
+            # Following the active turn shows what it has said.
+            if item.turn_id == active and item.HasField("model_step"):
+                continue
             said = [
                 *item.user_message.input,
                 *(p for m in item.model_step.messages for p in m.content),
             ]
             if text := one_line(" ".join(part.text for part in said), 200):
                 self.printer.note(f"> {text}" if item.HasField("user_message") else text)
-        if active := (await session.get()).active_turn_id:
+        if active:
             await self.follow_and_steer(session, await session.attach(active))
         while True:
             self.printer.prompt("> ")

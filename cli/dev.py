@@ -11,11 +11,13 @@ import uvloop
 from ..contracts import pb
 from ..contracts.config import load_config
 from ..contracts.errors import AlreadyExists
+from ..contracts.models import ProviderFailure
 from ..contracts.settings import Settings, load_settings
 from ..db import accounts
 from ..db.database import Database
 from ..db.transaction import transaction
 from ..providers.catalog import Catalog
+from ..providers.keys import KeyRing
 from ..testing.stack import Stack, free_port, read_env, write_env
 from .migration import prepare
 from .node import Node
@@ -29,7 +31,13 @@ DEV_CREDIT_MICROS = 100_000_000
 def run_everything(path: Path | None, data_dir: Path, with_worker: bool) -> None:
     given = load_settings()
     path = path or given.config
-    Catalog(load_config(path))
+    config = load_config(path)
+    catalog = Catalog(config)
+    if catalog.default:
+        try:
+            KeyRing(catalog.providers[catalog.find("").provider], config.folder).pick("")
+        except ProviderFailure as failure:
+            print(f"Warning: {failure.message}, so {catalog.default} will fail.", file=sys.stderr)
     configure_logging(
         given.log_level if "log_level" in given.model_fields_set else "warning", as_json=False
     )

@@ -13,7 +13,7 @@ from ..db.history import read_context
 from ..db.queue import read_frozen
 from ..db.timeline import AdmittedCall, Timeline, read_timeline
 from ..rules import prompts
-from .terminal import describe, dollars, printable, status, tokens, workflow_link
+from .terminal import describe, dollars, printable, status, tokens, word, workflow_link
 
 
 def inspect(turn_id: str, step: int | None) -> None:
@@ -42,8 +42,11 @@ def _overview(timeline: Timeline) -> Iterator[str]:
     for time, text in sorted(_happenings(timeline), key=lambda happening: happening[0]):
         yield f"{(time - start).total_seconds():9.3f} s  {text}"
     for action in turn.pending_actions:
-        kind, until = pb.ActionKind.Name(action.kind), action.expire_time.ToJsonString()
+        kind = word(pb.ActionKind.Name(action.kind), "ACTION_KIND_")
+        until = action.expire_time.ToJsonString()
         yield f"\npending: {action.id}, {kind} for {action.call.name}, until {until}"
+    if turn.state == pb.TURN_STATE_QUEUED:
+        yield f"\nfor what is ahead of it: turngate turns --session {turn.session_id}"
     cost = sum(event.usage_recorded.cost_micros for event in timeline.records)
     yield f"\n{tokens(turn.usage)}; charged {dollars(turn.charged_micros)}"
     yield f"its own calls cost the operator {dollars(cost)}"

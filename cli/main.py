@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ..contracts.errors import Refusal, SetupError
-from . import money
+from . import billing_commands
 
 app = typer.Typer(
     help="Durable, fenced, billed turns for LLM agents.",
@@ -20,6 +20,7 @@ app = typer.Typer(
 ConfigFile = Annotated[Path | None, typer.Option("--config", help="The TOML file.")]
 Model = Annotated[str, typer.Option(help="A configured model. The default is the server's.")]
 SessionId = Annotated[str, typer.Option("--session", help="Go on with this session.")]
+TurnId = Annotated[str, typer.Argument(help="A turn's id, or its workflow's.")]
 Tools = Annotated[list[str] | None, typer.Option("--tool", help="Offer this tool. Repeatable.")]
 Instructions = Annotated[str, typer.Option(help="The agent's instructions.")]
 
@@ -36,6 +37,14 @@ def dev(
     from .dev import run_everything
 
     run_everything(config, data_dir, worker)
+
+
+@app.command()
+def simulate(port: Annotated[int, typer.Option(min=0, max=65535)] = 8089) -> None:
+    """Serve a model that echoes, and print its configuration. `/TOOL {...}` makes it call a tool."""
+    from . import simulation
+
+    simulation.simulate(port)
 
 
 @app.command()
@@ -96,8 +105,29 @@ def chat(
 
 
 @app.command()
+def turns(
+    session: Annotated[
+        str | None, typer.Option(help="Only this session's, queued ones too.")
+    ] = None,
+    count: Annotated[int, typer.Option(min=1, max=10_000)] = 50,
+) -> None:
+    """List the active turns that have stood still longest."""
+    from . import stuck_turns
+
+    stuck_turns.list_active(session, count)
+
+
+@app.command()
+def cancel(turn: TurnId) -> None:
+    """Cancel any account's turn."""
+    from . import stuck_turns
+
+    stuck_turns.cancel(turn.removeprefix("turn/"))
+
+
+@app.command()
 def inspect(
-    turn: Annotated[str, typer.Argument(help="A turn's id, or its workflow's.")],
+    turn: TurnId,
     step: Annotated[
         int | None, typer.Option(help="Print what the model was shown in this step.")
     ] = None,
@@ -124,8 +154,8 @@ def doctor(config: ConfigFile = None) -> None:
     raise typer.Exit(diagnosis.doctor(config))
 
 
-app.command()(money.usage)
-for name, group in money.GROUPS.items():
+app.command()(billing_commands.usage)
+for name, group in billing_commands.GROUPS.items():
     app.add_typer(group, name=name)
 
 

@@ -61,6 +61,13 @@ def _part(piece: str | Image | pb.Part) -> pb.Part:
     return pb.Part(blob=pb.Blob(data=piece.data)) if isinstance(piece, Image) else piece
 
 
+def _check(options: Mapping[str, object], kind: type) -> None:
+    if unknown := sorted(options.keys() - kind.__annotations__):
+        raise TypeError(f"unknown option {unknown[0]!r}; use {', '.join(kind.__annotations__)}")
+    if isinstance(options.get("tools"), str):
+        raise TypeError("`tools` must be a list of names")
+
+
 def _handlers(options: HandlerOptions) -> Handlers:
     return Handlers(
         options.get("functions", ()), options.get("on_approval"), options.get("on_question")
@@ -75,6 +82,7 @@ class AsyncClient(Connection):
         await self.close()
 
     async def create_session(self, **options: Unpack[SessionOptions]) -> "AsyncSession":
+        _check(options, SessionOptions)
         request = pb.CreateSessionRequest(
             request_id=options.get("request_id", ""),
             agent=options.get("agent"),
@@ -98,6 +106,7 @@ class AsyncClient(Connection):
 
     def session(self, session_id: str, **options: Unpack[HandlerOptions]) -> "AsyncSession":
         """A session that exists already."""
+        _check(options, HandlerOptions)
         return AsyncSession(self, session_id, _handlers(options))
 
 
@@ -109,6 +118,7 @@ class AsyncSession:
 
     async def start(self, input: Input, **options: Unpack[TurnOptions]) -> "AsyncRun":
         """Returns once the input is committed. The turn runs whether or not it is followed."""
+        _check(options, TurnOptions)
         parts = map(_part, [input] if isinstance(input, str) else input)
         request = pb.StartTurnRequest(session_id=self.id, input=parts, **options)
         response = await self._client.call(self._client.turns.StartTurn, request)

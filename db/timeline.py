@@ -1,4 +1,4 @@
-"""Everything that is stored of one turn, for an operator."""
+"""Turns as an operator sees them: which stand still, and all that is stored of one."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,8 +9,9 @@ from .admission import SHOWN, Shown
 from .database import Reader
 from .events import events_of_turn
 from .feed import records_of_turn
+from .rows import TURN_COLUMNS, TurnRow
 from .settlement import TERMS, Terms
-from .turn_view import get_turn
+from .turn_view import get_turn, turn_message
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,3 +62,17 @@ async def read_timeline(reader: Reader, turn_id: str) -> Timeline:
         await records_of_turn(reader, turn_id),
         [(row[0], row[1], row[2], row[3]) for row in refusals],
     )
+
+
+async def stillest_turns(
+    reader: Reader, session_id: str | None, count: int
+) -> list[tuple[pb.Turn, str, int]]:
+    """Turns that have not ended, each with its account and its seconds without progress."""
+    among = "session_id = $1" if session_id else "$1::text IS NULL AND check_time IS NOT NULL"
+    rows = await reader.fetch(
+        f"""SELECT {TURN_COLUMNS}, extract(epoch FROM now() - progress_time)::int FROM turns t
+            WHERE {among} AND end_time IS NULL ORDER BY progress_time LIMIT $2""",
+        *(session_id or None, count),
+    )
+    turns = [(TurnRow.of(tuple(row)[:-1]), row[-1]) for row in rows]
+    return [(await turn_message(reader, turn), turn.account_id, still) for turn, still in turns]

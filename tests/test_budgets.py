@@ -205,6 +205,7 @@ async def test_holds_make_a_limit_hard_under_concurrency(app):
     [limit] = (await app.call("ListLimits")).limits
     assert (10_000 < limit.used <= 12_000, limit.held) == (True, 0)
     assert sum([(await app.turn(run.turn.id)).charged_micros for run in runs]) == limit.used
+    assert sum(r.usage.input + 5 * r.usage.output for r in app.sim.requests) == limit.used
 
 
 async def test_a_released_hold_wakes_those_who_wait_for_that_budget(app):

@@ -7,13 +7,16 @@ import pty
 import re
 import signal
 import sys
+import tomllib
 
 import pytest
 
 from support.waiting import until
+from turngate.client import pb
 from turngate.contracts.config import load_config
 from turngate.contracts.errors import SetupError
 from turngate.testing import Call, Fault, Gate, Reply, Tokens
+from turngate.testing.processes import Process
 from turngate.testing.stack import free_port
 
 
@@ -87,6 +90,39 @@ async def test_chat_asks_for_approval_steers_cancels_and_resumes(deploy):
         asyncio.get_running_loop().remove_reader(keyboard)
         os.close(keyboard)
         os.close(terminal)
+
+
+async def test_an_operator_finds_a_stuck_turn_and_clears_it(app):
+    app.sim.script(Reply(calls=[Call("ask_user", {"question": "Sure?"})]))
+    session = await app.session("ask_user")
+    stuck = await session.start("go")
+    await app.waiting(stuck, pb.WAIT_REASON_ACTION)
+    behind = await session.start("next")
+    (_, active, _), (_, own, _) = await asyncio.gather(
+        app.cli("turns"), app.cli("turns", "--session", session.id)
+    )
+    assert (re.findall(r"turn_\w+", active), "waiting on action" in active) == (
+        [stuck.turn.id],
+        True,
+    )
+    assert re.findall(r"turn_\w+", own) == [stuck.turn.id, behind.turn.id]
+    assert "cancelled" in (await app.cli("cancel", stuck.turn.workflow_id))[1]
+    assert ((await behind.result()).output, await app.closed(stuck.turn)) == (
+        "You said: next",
+        "CANCELED",
+    )
+
+
+async def test_the_simulated_model_prints_its_configuration_and_calls_tools_on_request(app):
+    log = app.folder / "simulated.toml"
+    command = [sys.executable, "-m", "turngate", "simulate", "--port", "0"]
+    app.processes.append(
+        model := Process("model", command, log, lambda: "price" in log.read_text())
+    )
+    await asyncio.to_thread(model.start)
+    await app.reload(**tomllib.loads(log.read_text()))
+    turn = await (await app.session("lookup", model="simulated")).run('/lookup {"key": "a"}')
+    assert turn.output == "The tool said: value of a"
 
 
 async def test_a_mistake_or_a_missing_service_gives_one_clear_line(app, tmp_path):

@@ -9,7 +9,8 @@ import pytest
 from pydantic import BaseModel
 
 from support.tools import picture
-from turngate.client import Client, Image, TurnFailed
+from support.waiting import refused
+from turngate.client import Client, Image, TurnFailed, pb
 from turngate.testing import Call, Fault, Gate, Reply
 
 
@@ -85,3 +86,22 @@ def test_the_client_and_the_commands_load_no_server_dependency(module, also):
     )
     heavy = f"temporalio asyncpg sqlalchemy boto3 aiohttp mcp PIL opentelemetry jsonschema rattler {also}"
     assert set(listing.split()) & set(heavy.split()) == set()
+
+
+async def test_a_misspelt_option_is_refused(app):
+    with pytest.raises(TypeError, match="'instruction'"):
+        await app.client.create_session(instruction="Be brief.")
+    with pytest.raises(TypeError, match="list of names"):
+        await app.client.create_session(tools="lookup")
+    with pytest.raises(TypeError, match="'on_aproval'"):
+        app.client.session("ses_1", on_aproval=bool)
+
+
+async def test_a_local_function_cannot_take_the_name_of_a_tool_that_has_a_policy(app):
+    def lookup(key: str) -> str:
+        return key
+
+    with refused("INVALID_ARGUMENT", "agent.caller_tools[0].name"):
+        await app.client.create_session(
+            functions=[lookup], tools=[pb.ToolRef(name="lookup", policy=pb.TOOL_POLICY_ASK)]
+        )

@@ -44,9 +44,12 @@ async def output_of(*command, env, cwd, stdin=b""):
     "page", [p for p in PAGES if blocks(p, "python")], ids=lambda page: page.name
 )
 async def test_the_manuals_python_runs(app, page):
-    app.sim.respond = lambda request: (
-        '{"name": "Oslo"}' if "JSON" in request.instructions else "Fine."
-    )
+    def respond(request):
+        if request.last.text.startswith("Remember"):
+            return Reply(calls=[Call("memory_write", {"name": "drink", "text": "tea"})])
+        return '{"name": "Oslo"}' if "JSON" in request.instructions else "Fine."
+
+    app.sim.respond = respond
     await app.run()
     await output_of(
         sys.executable, "-c", "\n".join(blocks(page, "python")), env=app.environ(), cwd=app.folder

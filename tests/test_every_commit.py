@@ -1,7 +1,9 @@
 """One turn that uses every feature, with its attempt failed at each of its transactions in turn."""
 
 import asyncio
+import itertools
 import re
+from collections import Counter
 from contextlib import asynccontextmanager
 
 import pytest
@@ -11,7 +13,7 @@ from turngate.client import pb
 from turngate.db import fence
 from turngate.db.database import Database
 from turngate.db.optimistic import OptimisticTransaction
-from turngate.db.transaction import Transaction
+from turngate.db.transaction import NeedsLocks, Transaction
 from turngate.testing import Call, Reply, Tokens
 
 STEPS = [
@@ -46,21 +48,26 @@ def respond(request):
 
 
 class Saboteur:
-    """Fails the nth transaction of the attempts of each run's turn, before or after it commits."""
+    """Fails the nth transaction of a run's attempts, its delegate's included, before or after it commits."""
 
     def __init__(self, monkeypatch, when):
-        # The transaction to fail, by session and then by turn.
-        self.planned, self.countdowns, self.commits = {}, {}, {}
+        # By root session: the transaction to fail, how many there have been, and whose failed.
+        self.planned, self.commits, self.victims = {}, Counter(), {}
+        roots = {}
         begin, save, wake = Database.begin, OptimisticTransaction.save, Transaction.wake
 
         def noting(tx, turn):
-            self.countdowns[turn.id] = self.planned.get(turn.session_id)
+            roots[turn.id] = tx.session_of(turn).root_id
             wake(tx, turn)
 
+        def whose():
+            return structlog.contextvars.get_contextvars().get("turn")
+
         def count():
-            turn_id = structlog.contextvars.get_contextvars().get("turn")
-            self.commits[turn_id] = self.commits.get(turn_id, 0) + 1
-            return self.commits[turn_id] == self.countdowns.get(turn_id)
+            self.commits[root := roots.get(whose())] += 1
+            if is_due := self.commits[root] == self.planned.get(root):
+                self.victims[root] = whose()
+            return is_due
 
         def fail_if(is_due):
             if is_due:
@@ -79,8 +86,11 @@ class Saboteur:
             fail_if(is_due and when == "before")
             try:
                 await save(tx)
-            finally:
-                fail_if(is_due)
+            except NeedsLocks:
+                # Whether it comes to this depends on timing, and the same write follows with locks.
+                self.commits[roots.get(whose())] -= 1
+                raise
+            fail_if(is_due)
 
         monkeypatch.setattr(Database, "begin", failing_begin)
         monkeypatch.setattr(OptimisticTransaction, "save", failing_save)
@@ -88,7 +98,7 @@ class Saboteur:
 
 
 async def story(app, saboteur, number):
-    """A turn's history without its ids, and how many model calls it made."""
+    """A turn's history without its ids, how many model calls it made, and whose attempt failed."""
     session = await app.client.create_session(
         instructions=f"run {number}.",
         agent=pb.Agent(sub_agents=[{"name": "helper"}]),
@@ -110,7 +120,7 @@ async def story(app, saboteur, number):
     return (
         re.sub(r"_[0-9a-f]{28}", "", str(await session.history())),
         len(records),
-        saboteur.commits[turn.id],
+        {None: None, turn.id: "root"}.get(saboteur.victims.get(session.id), "delegate"),
     )
 
 
@@ -127,16 +137,14 @@ async def test_a_failure_at_any_commit_gives_the_same_history(deploy, monkeypatc
     if survivor == "the next attempt":
         monkeypatch.setattr(fence, "PATIENCE_SECONDS", -1)
     saboteur = Saboteur(monkeypatch, when)
-    history, calls, commits = await story(app, saboteur, 0)
-    assert commits > 25 and all(
-        word in history for word in ("compaction_summary", "Helped.", "Done", "art")
-    )
-    for first in range(1, commits + 1, 8):
-        numbers = range(first, min(first + 8, commits + 1))
-        for other, other_calls, _ in await asyncio.gather(
-            *(story(app, saboteur, n) for n in numbers)
-        ):
-            assert (other, other_calls - calls) in [
-                (history, 0),
-                (history, survivor == "the next attempt"),
-            ]
+    history, calls, _ = await story(app, saboteur, 0)
+    assert all(word in history for word in ("compaction_summary", "Helped.", "Done", "art"))
+    victims, numbers = Counter(), itertools.count(1)
+    # Until a run has had fewer transactions than the number of the one to fail.
+    while not victims[None]:
+        stories = [story(app, saboteur, next(numbers)) for _ in range(8)]
+        for other, other_calls, victim in await asyncio.gather(*stories):
+            victims[victim] += 1
+            assert other == history
+            assert other_calls - calls in (0, survivor == "the next attempt")
+    assert victims["root"] > 25 and victims["delegate"] >= 3

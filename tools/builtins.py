@@ -34,7 +34,7 @@ def _spec(name: str, description: str, required: Arguments, /, **optional: Argum
     return ToolSpec(name, description, {"type": "object", **schema, "additionalProperties": False})
 
 
-_SPECS = [
+_FIXED = [
     _spec(
         "ask_user",
         "Ask the user a question and wait for the answer. With choices, it is one of them.",
@@ -72,7 +72,7 @@ _SPECS = [
         offset={"type": "integer", "minimum": 0, "description": "In bytes."},
     ),
 ]
-SPECS = {spec.name: spec for spec in _SPECS}
+SPECS = {spec.name: spec for spec in _FIXED}
 # These come with sub-agents, with being a named delegate, and with the first stored output.
 IMPLIED = ("delegate", "ask_parent", "read_artifact")
 NAMES = {*SPECS, "delegate"}

@@ -41,8 +41,9 @@ class Forked(Process):
     def launch(self):
         self.log.touch()
         arguments = (self.command, dict(self.env), self.options["cwd"], self.log)
-        self._child = _context.Process(target=_run, args=arguments)
-        self._child.start()
+        child = _context.Process(target=_run, args=arguments)
+        child.start()
+        self._child = child
 
     @property
     def is_running(self):

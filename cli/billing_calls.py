@@ -1,4 +1,4 @@
-"""The work of the commands in `money`."""
+"""The work of the commands in `billing_commands`."""
 
 import sys
 from collections.abc import Callable, Mapping

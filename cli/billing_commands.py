@@ -1,4 +1,4 @@
-"""The commands for accounts, keys, grants, limits, sinks and usage. `books` does their work."""
+"""The arguments of the commands for accounts, keys, limits, sinks and usage."""
 
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -25,10 +25,12 @@ def _micros(dollars: str) -> int:
 
 def _moment(text: str) -> datetime:
     try:
-        moment = datetime.fromisoformat(text)
+        moment = datetime.fromisoformat(f"{text}-01" if len(text) == len("2026-01") else text)
         return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
     except (ValueError, OverflowError):
-        raise typer.BadParameter(f"{text!r} is not like 2026-01-31 or 2026-01-31T12:00Z") from None
+        raise typer.BadParameter(
+            f"{text!r} is not like 2026-01, 2026-01-31 or 2026-01-31T12:00Z"
+        ) from None
 
 
 Account = Annotated[str, typer.Argument(metavar="ACCOUNT")]
@@ -59,9 +61,9 @@ def _terms(
         "max_concurrent_calls": max_concurrent_calls,
         "artifact_quota_bytes": artifact_quota_bytes,
     }
-    from . import books
+    from . import billing_calls
 
-    books.put_account(account, terms, is_new=context.info_name == "create")
+    billing_calls.put_account(account, terms, is_new=context.info_name == "create")
 
 
 accounts.command("create", help="Create an account.")(_terms)
@@ -71,25 +73,25 @@ accounts.command("update", help="Change an account's terms.")(_terms)
 @accounts.command("list")
 def list_accounts(output: Format = "table") -> None:
     """Show every account's balance and terms."""
-    from . import books
+    from . import billing_calls
 
-    books.list_accounts(output)
+    billing_calls.list_accounts(output)
 
 
 @accounts.command()
 def grant(account: Account, dollars: Dollars, request_id: RequestId = "") -> None:
     """Add credit."""
-    from . import books
+    from . import billing_calls
 
-    books.grant(account, dollars, request_id)
+    billing_calls.grant(account, dollars, request_id)
 
 
 @accounts.command(context_settings={"ignore_unknown_options": True})
 def adjust(account: Account, dollars: Dollars, reason: Reason, request_id: RequestId = "") -> None:
     """Move a balance up or down."""
-    from . import books
+    from . import billing_calls
 
-    books.adjust(account, dollars, reason, request_id)
+    billing_calls.adjust(account, dollars, reason, request_id)
 
 
 @accounts.command()
@@ -101,33 +103,33 @@ def refund(
     request_id: RequestId = "",
 ) -> None:
     """Give back what a model call was charged, or some of it."""
-    from . import books
+    from . import billing_calls
 
-    books.refund(account, model_call, dollars, reason, request_id)
+    billing_calls.refund(account, model_call, dollars, reason, request_id)
 
 
 @keys.command("create")
 def create_key(account: Account) -> None:
     """Print a new key. It is shown only this once."""
-    from . import books
+    from . import billing_calls
 
-    books.create_key(account)
+    billing_calls.create_key(account)
 
 
 @keys.command("list")
 def list_keys(account: Account, output: Format = "table") -> None:
     """Show an account's keys."""
-    from . import books
+    from . import billing_calls
 
-    books.list_keys(account, output)
+    billing_calls.list_keys(account, output)
 
 
 @keys.command()
 def revoke(key_id: str) -> None:
     """Revoke a key."""
-    from . import books
+    from . import billing_calls
 
-    books.revoke_key(key_id)
+    billing_calls.revoke_key(key_id)
 
 
 @limits.command("set")
@@ -149,33 +151,33 @@ def set_limit(
     if meter != "cost" and not (amount.isdecimal() and len(amount) < 19):
         raise typer.BadParameter(f"{amount!r} is not a count")
     count = _micros(amount) if meter == "cost" else int(amount)
-    from . import books
+    from . import billing_calls
 
-    books.set_limit(account, *(scopes or [("account", "")])[0], meter, per, count)
+    billing_calls.set_limit(account, *(scopes or [("account", "")])[0], meter, per, count)
 
 
 @limits.command("list")
 def list_limits(account: Account, output: Format = "table") -> None:
     """Show an account's limits, and how much of each is used."""
-    from . import books
+    from . import billing_calls
 
-    books.list_limits(account, output)
+    billing_calls.list_limits(account, output)
 
 
 @limits.command("delete")
 def delete_limit(account: Account, limit_id: str) -> None:
     """Delete a limit."""
-    from . import books
+    from . import billing_calls
 
-    books.delete_limit(account, limit_id)
+    billing_calls.delete_limit(account, limit_id)
 
 
 @sinks.command("list")
 def list_sinks() -> None:
     """Show each sink's lag, last error and parked events."""
-    from . import books
+    from . import billing_calls
 
-    books.list_sinks()
+    billing_calls.list_sinks()
 
 
 @sinks.command()
@@ -183,9 +185,9 @@ def replay(
     name: str, since: Annotated[datetime, typer.Option(parser=_moment, metavar="TIME")]
 ) -> None:
     """Deliver everything from a point in time again, parked events included."""
-    from . import books
+    from . import billing_calls
 
-    books.replay(name, since)
+    billing_calls.replay(name, since)
 
 
 def usage(
@@ -200,6 +202,6 @@ def usage(
 ) -> None:
     """Show totals of usage, by default for this month."""
     groups = [name for names in by or [] for name in names.split(",")]
-    from . import books
+    from . import billing_calls
 
-    books.usage(account, groups, since, until, output)
+    billing_calls.usage(account, groups, since, until, output)
