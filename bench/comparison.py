@@ -11,7 +11,9 @@ from contextlib import AsyncExitStack
 
 from rig import BENCH, PACED, REFERENCE, Turngate, cpu_seconds, interleaved_latency
 
-WARMING_SECONDS, ROUND_SECONDS = 6, 15
+WARMING_SECONDS, ROUND_SECONDS = 6, 10
+# Temporal's timers and the feed's stamps come after a turn has ended, and are part of its cost.
+AFTERMATH_SECONDS = 12
 # Each runs in an environment of its own, and is charged for the services that it uses.
 OTHERS = {
     "floor": ("floor.py", None, ["Postgres", "Temporal"]),
@@ -70,21 +72,29 @@ class Other:
         return json.loads(line.removeprefix(b"seconds "))
 
 
-async def cpu_per_turn(system, model, width, seconds):
-    """In milliseconds, by process, over as many batches as fill the time."""
-    before = {name: cpu_seconds(process) for name, process in system.processes.items()}
+async def keep_busy(system, model, width, seconds):
+    """Returns how many turns it ran."""
     count, deadline = 0, time.monotonic() + seconds
     while time.monotonic() < deadline:
         count += len(await system.load(model, width if model == PACED else 2 * width, width))
+    return count
+
+
+async def cpu_per_turn(system, model, width):
+    """In milliseconds, by process."""
+    before = {name: cpu_seconds(process) for name, process in system.processes.items()}
+    count = await keep_busy(system, model, width, ROUND_SECONDS)
+    if "Temporal" in system.processes:
+        await asyncio.sleep(AFTERMATH_SECONDS)
     return {n: (cpu_seconds(p) - before[n]) * 1000 / count for n, p in system.processes.items()}
 
 
 async def cpu_in_turns(systems, model, width, rounds):
-    """Each system's median. A round is long enough to hold the timers that its turns set."""
+    """Each system's median."""
     totals = {name: [] for name in systems}
     for number in range(1, rounds + 1):
         for name, system in systems.items():
-            used = await cpu_per_turn(system, model, width, ROUND_SECONDS)
+            used = await cpu_per_turn(system, model, width)
             totals[name].append(sum(used.values()))
             parts = ", ".join(f"{process} {ms:.0f}" for process, ms in used.items())
             print(f"  round {number}, {name}: {totals[name][-1]:.0f} ms ({parts})", flush=True)
@@ -107,8 +117,9 @@ async def peers(rig):
         for system in systems.values():
             # Many first turns at once trip Temporal's deadlock detector in one peer.
             await system.load(REFERENCE, 1, 1)
-            await cpu_per_turn(system, REFERENCE, 16, WARMING_SECONDS)
+            await keep_busy(system, REFERENCE, 16, WARMING_SECONDS)
         alone = await interleaved_latency(*systems.values())
         report("Latency alone", dict(zip(systems, alone, strict=True)))
+        await asyncio.sleep(AFTERMATH_SECONDS)
         report("CPU, 32 at once", await cpu_in_turns(systems, REFERENCE, 32, rounds=3))
         report("CPU, paced, 100 at once", await cpu_in_turns(systems, PACED, 100, rounds=1))

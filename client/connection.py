@@ -28,6 +28,8 @@ _OPTIONS = [
     ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.lb_policy_name", "round_robin"),
+    # Otherwise a new client inherits the backoff of an older one whose server had that address.
+    ("grpc.use_local_subchannel_pool", 1),
 ]
 # A stopping server cancels the calls that it has not finished.
 _PASSING = (

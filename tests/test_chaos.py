@@ -17,6 +17,8 @@ from turngate.cli.auditing import find_breaches
 from turngate.client import pb
 from turngate.db.database import OUTAGES
 
+IMPATIENT = {"progress_seconds": 2}
+
 
 async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch):
     seed, turns = request.config.getoption("chaos_seed"), request.config.getoption("chaos_turns")
@@ -25,9 +27,9 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
     async with PostgresProxy(app.env["TURNGATE_DATABASE_URL"]) as proxy, Receiver() as receiver:
         receiver.status = lambda event: 500 if len(receiver.attempts) % 50 == 0 else 204
         await app.reload(
-            providers={
-                api: {"api": api, "base_url": app.sim.url, "progress_seconds": 2} for api in APIS
-            },
+            # Delegates use `sim`. At the default, one of their stalls would last five minutes.
+            providers={api: {"api": api, "base_url": app.sim.url, **IMPATIENT} for api in APIS}
+            | {"sim": IMPATIENT},
             models={
                 api: model(provider=api, context_window=3500, max_output_tokens=300) for api in APIS
             },

@@ -12,6 +12,7 @@ from support.tools import picture
 from support.waiting import refused
 from turngate.client import Client, Image, TurnFailed, pb
 from turngate.testing import Call, Fault, Gate, Reply
+from turngate.testing.stack import free_port
 
 
 class Place(BaseModel):
@@ -86,6 +87,16 @@ def test_the_client_and_the_commands_load_no_server_dependency(module, also):
     )
     heavy = f"temporalio asyncpg sqlalchemy boto3 aiohttp mcp PIL opentelemetry jsonschema rattler {also}"
     assert set(listing.split()) & set(heavy.split()) == set()
+
+
+async def test_a_new_client_does_not_inherit_an_older_ones_failed_connection(app):
+    address = f"127.0.0.1:{free_port()}"
+    older = app.connect(app.client.key, address, retry_seconds=3)
+    with refused("UNAVAILABLE"):
+        await app.call("GetAccount", older)
+    await app.start_node("api", listen=address)
+    newer = app.connect(app.client.key, address, retry_seconds=0)
+    assert (await app.call("GetAccount", newer)).account.id == "acme"
 
 
 async def test_a_misspelt_option_is_refused(app):
