@@ -39,18 +39,23 @@ _TEMPORAL_SETTINGS = {
     # The UI's list is SQLite's dearest write. A turn that ends between two polls needs only one.
     "history.visibilityProcessorMaxPollRPS": 2,
 }
-_handed_out: set[int] = set()
+_claims: list[socket.socket] = []
 _chance = random.SystemRandom()
 
 
 def free_port(usual: int | None = None) -> int:
-    """Others are drawn from below the range that the kernel gives to outgoing connections."""
+    """Others are drawn from below the range that the kernel gives to outgoing connections.
+
+    Its server binds it only later. So that no stack takes it meanwhile, in this process or another,
+    the UDP port of that number is held as a claim.
+    """
     while True:
         port, usual = usual or _chance.randrange(10_000, 32_000), None
         with suppress(OSError), socket.create_server((HOST, port)):
-            if port not in _handed_out:
-                _handed_out.add(port)
-                return port
+            with socket.socket(type=socket.SOCK_DGRAM) as claim:
+                claim.bind((HOST, port))
+                _claims.append(claim.dup())
+            return port
 
 
 def read_env(path: Path) -> dict[str, str]:

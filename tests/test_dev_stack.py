@@ -2,6 +2,8 @@
 
 import asyncio
 import signal
+import subprocess
+import sys
 from contextlib import suppress
 
 import psutil
@@ -13,7 +15,7 @@ from support.waiting import seen, until
 from turngate.client import AsyncClient, Image, pb
 from turngate.contracts.errors import SetupError
 from turngate.testing import Call, DevServer, Reply, Simulator
-from turngate.testing.stack import Stack
+from turngate.testing.stack import Stack, free_port
 
 
 def family(server):
@@ -71,3 +73,9 @@ async def test_services_that_are_given_are_used_instead_of_started(app, tmp_path
         assert len(family(server)) == 1
         async with AsyncClient(server.address, server.api_key) as client:
             assert (await (await client.create_session()).run("go")).output == "You said: go"
+
+
+def test_stacks_that_start_together_do_not_choose_the_same_port():
+    ours = free_port()
+    theirs = f"from turngate.testing.stack import free_port; print(free_port({ours}))"
+    assert int(subprocess.check_output([sys.executable, "-c", theirs])) != ours
