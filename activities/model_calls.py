@@ -19,6 +19,7 @@ from ..db.admission import Admitted, Ask
 from ..db.fence import Superseded
 from ..db.rows import TurnRow
 from ..db.transaction import Transaction
+from ..providers.exchange import Rest
 from ..providers.provider import Provider
 from ..rules import sizes
 from ..rules.retries import Clock
@@ -58,7 +59,9 @@ class LiveCall:
         )
         self._streamed_bytes = 0
 
-    async def send(self, emit: Callable[[Delta], None] = lambda delta: None) -> None:
+    async def send(
+        self, emit: Callable[[Delta], None] = lambda delta: None, rest: Rest = lambda: None
+    ) -> None:
         request, model = self._request, self._request.model
         labels, started = {"provider": model.provider}, time.monotonic()
 
@@ -77,7 +80,8 @@ class LiveCall:
         }
         with telemetry.span(f"chat {model.upstream}", attributes, kind=SpanKind.CLIENT) as span:
             try:
-                self.result = await self._turn.runtime.provider(model.provider).call(request, take)
+                provider = self._turn.runtime.provider(model.provider)
+                self.result = await provider.call(request, take, rest)
             except ProviderFailure as failure:
                 self.result = failure
                 telemetry.fail(span, failure.kind)

@@ -18,7 +18,7 @@ class Services:
         self.settings = settings
         self.database = database
         self.bucket = bucket
-        self.deltas = DeltaWriter(database)
+        self.deltas = DeltaWriter(database, settings.busy_streams)
         self.mcp = McpPool()
         self.runtimes = Runtimes()
 

@@ -100,7 +100,7 @@ async def _stream(turn: ClaimedTurn, call: LiveCall, stream: DeltaStream) -> Ver
                 watch(delta.text)
             stream.add(delta)
 
-        await call.send(emit if watch else stream.add)
+        await call.send(emit if watch else stream.add, stream.rest)
     if hooks and isinstance(call.result, Reply):
         step = Step(call.id, "", call.result.blocks)
         calls = [messages.tool_call(tool_call) for tool_call in step.calls]

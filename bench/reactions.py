@@ -76,11 +76,15 @@ async def delta_lag(rig):
     async with Turngate(rig) as turngate:
         await turngate.load(REFERENCE, 64, 32)
         alone = [(await lags("1-3-20-clock"))[0] for _ in range(30)]
-        crowd = [
-            lag
-            for _ in range(2)
-            for run in await asyncio.gather(*map(lags, ["1-200-20-clock"] * 50))
-            for lag in run
-        ]
-    print(f"Provider to watcher, a first chunk alone: median {statistics.median(alone):.1f} ms")
-    print(f"Provider to watcher, 50 paced streams: p99 {percentile(crowd, 99):.0f} ms")
+        print(f"Provider to watcher, a first chunk alone: median {statistics.median(alone):.1f} ms")
+        for width in (50, 100):
+            crowd = [
+                lag
+                for _ in range(2)
+                for run in await asyncio.gather(*map(lags, ["1-200-20-clock"] * width))
+                for lag in run
+            ]
+            print(
+                f"Provider to watcher, {width} paced streams: "
+                f"median {statistics.median(crowd):.0f} ms, p99 {percentile(crowd, 99):.0f} ms"
+            )

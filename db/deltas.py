@@ -14,7 +14,9 @@ from .notifications import EVENTS
 from .rows import TurnRow
 from .transaction import FENCE, Transaction
 
-MERGE_SECONDS = 0.05
+_ROUND_SECONDS, _BUSY_ROUND_SECONDS = 0.05, 0.1
+# A reader that has rested takes these passes of the event loop to resume, receive and parse.
+_PASSES_TO_READ = 3
 
 # A batch is stored only at the offset that the session expects, so a commit that is repeated
 # because its answer was lost adds nothing twice. Locked rows are left for the next round.
@@ -77,6 +79,10 @@ class DeltaStream:
         else:
             self._open.append(delta)
 
+    def rest(self) -> asyncio.Event | None:
+        """Until this is set, the provider's stream may lie unread without delaying its text."""
+        return self._writer.rest() if self._open else None
+
     def seal(self) -> None:
         for delta in self._open:
             event = pb.Event()
@@ -98,8 +104,14 @@ class DeltaStream:
 
 
 class DeltaWriter:
-    def __init__(self, database: Database) -> None:
+    """Commits in rounds. A busy one makes them longer, and has each stream read once a round."""
+
+    def __init__(self, database: Database, busy_streams: int) -> None:
         self._database = database
+        self._busy_streams = busy_streams
+        self._is_busy = False
+        self._round_is_over = asyncio.Event()
+        self._round_is_over.set()
         self._streams: set[DeltaStream] = set()
         self._due: set[DeltaStream] = set()
         self._urgent: set[DeltaStream] = set()
@@ -124,25 +136,42 @@ class DeltaWriter:
             self._is_writing = True
             self._database.background.spawn("write deltas", self._write_all())
 
+    def rest(self) -> asyncio.Event | None:
+        return self._round_is_over if self._is_busy and not self._round_is_over.is_set() else None
+
     async def _write_all(self) -> None:
-        clock = asyncio.get_running_loop().time
-        next_round = clock() + MERGE_SECONDS
         try:
-            while self._due:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout_at(next_round):
-                        await self._hurry.wait()
-                self._hurry.clear()
-                batch, self._urgent = self._urgent, set()
-                if clock() >= next_round - 0.002:
-                    batch, next_round = set(self._due), clock() + MERGE_SECONDS
-                self._due -= batch
-                if batch:
-                    await self._write(list(batch))
+            while self._due or self._is_busy:
+                if self._round_is_over.is_set():
+                    await self._begin_round()
+                    await self._write(list(self._due))
+                elif self._urgent:
+                    await self._write(list(self._urgent))
+                else:
+                    self._hurry.clear()
+                    await self._hurry.wait()
         finally:
             self._is_writing = False
 
+    async def _begin_round(self) -> None:
+        # A timer ends it, so that readers do not wait for a commit that hangs.
+        seconds = _BUSY_ROUND_SECONDS if self._is_busy else _ROUND_SECONDS
+        asyncio.get_running_loop().call_later(seconds, self._end_round)
+        self._round_is_over.clear()
+        if self._is_busy:
+            for _ in range(_PASSES_TO_READ):
+                await asyncio.sleep(0)
+        self._is_busy = len(self._due) > self._busy_streams
+
+    def _end_round(self) -> None:
+        self._round_is_over.set()
+        self._hurry.set()
+
     async def _write(self, streams: list[DeltaStream]) -> None:
+        if not streams:
+            return
+        self._urgent.clear()
+        self._due.difference_update(streams)
         for stream in streams:
             stream.seal()
         since = min(stream.waiting_since for stream in streams)

@@ -28,6 +28,9 @@ PROTOCOLS: dict[str, type[Protocol]] = {
     "anthropic": Anthropic,
 }
 
+# Asked after each read. An event means that nobody wants more of the stream until it is set.
+Rest = Callable[[], asyncio.Event | None]
+
 
 def _parse(frame: str) -> Any:
     try:
@@ -66,8 +69,8 @@ class Exchange:
         self.body = _merge(_merge(protocol.body(), config.extra_body), request.model.extra_body)
         self.headers = headers_for(config, key)
 
-    async def over_http(self, http: aiohttp.ClientSession) -> Reply:
-        return await self._run(self._post(http))
+    async def over_http(self, http: aiohttp.ClientSession, rest: Rest) -> Reply:
+        return await self._run(self._post(http, rest))
 
     async def over_socket(self, socket: Socket, *, allow_delta: bool) -> Reply:
         return await self._run(self._converse(socket, allow_delta))
@@ -100,7 +103,7 @@ class Exchange:
             failure.refused |= is_said and not self.builder.drafts and not failure.report
             raise
 
-    async def _post(self, http: aiohttp.ClientSession) -> None:
+    async def _post(self, http: aiohttp.ClientSession, rest: Rest) -> None:
         async with http.post(
             self.url,
             data=encode(self.body),
@@ -120,6 +123,8 @@ class Exchange:
                     self._take(parser.feed(b"\n\n"), 0)
                     return
                 self._take(parser.feed(chunk), len(chunk))
+                if not self.builder.is_over and (wanted := rest()):
+                    await _leave_unread(response, wanted)
             if not response.content.is_eof():
                 # The connection is reused only once the body's end has been read.
                 with suppress(TimeoutError):
@@ -148,6 +153,18 @@ class Exchange:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise BrokenConnection(f"a frame made no sense ({type(error).__name__})") from None
         self._watchdog.heard(is_progress=is_progress)
+
+
+async def _leave_unread(response: aiohttp.ClientResponse, until: asyncio.Event) -> None:
+    """Chunks gather in the socket, and cost one wake-up together."""
+    transport = response.connection and response.connection.transport
+    if transport and not transport.is_closing():
+        transport.pause_reading()
+        try:
+            await until.wait()
+        finally:
+            if not transport.is_closing():
+                transport.resume_reading()
 
 
 def headers_for(config: ProviderConfig, key: str) -> dict[str, str]:

@@ -14,7 +14,7 @@ from ..contracts.config import ProviderConfig
 from ..contracts.history import Step
 from ..contracts.models import Delta, Finish, Model, ModelRequest, ProviderFailure, Reply
 from . import failures
-from .exchange import BrokenConnection, Exchange, headers_for
+from .exchange import BrokenConnection, Exchange, Rest, headers_for
 from .keys import KeyRing
 from .open_models import escape_request
 from .protocol import replayable
@@ -55,7 +55,7 @@ class Provider:
     def moves_tool_images(self) -> bool:
         return self.config.api == "openai-chat"
 
-    async def call(self, request: ModelRequest, emit: Callable[[Delta], None]) -> Reply:
+    async def call(self, request: ModelRequest, emit: Callable[[Delta], None], rest: Rest) -> Reply:
         """Send one request, once. Raises ProviderFailure; whoever retries must be admitted again."""
         key, profile = self.keys.pick(request.cache_key), request.model.profile
         if profile and profile.escape_control_tokens:
@@ -63,7 +63,7 @@ class Provider:
         try:
             if socket := await self._socket((request.cache_key, key)):
                 return await self._over_socket(socket, request, key, emit)
-            return await Exchange(self.config, request, key, emit).over_http(self._http)
+            return await Exchange(self.config, request, key, emit).over_http(self._http, rest)
         except ProviderFailure as failure:
             self.keys.report(key, failure)
             if stated := _STATED_WINDOW.search(failure.message):
@@ -183,7 +183,7 @@ class Unconfigured(Provider):
         self.config = ProviderConfig(api="openai-chat", base_url="http://unconfigured.invalid")
         self._name = name
 
-    async def call(self, request: ModelRequest, emit: Callable[[Delta], None]) -> Reply:
+    async def call(self, request: ModelRequest, emit: Callable[[Delta], None], rest: Rest) -> Reply:
         raise BrokenConnection(f"provider {self._name!r} is not configured here", refused=True)
 
     async def context_window(self, model: Model) -> int:

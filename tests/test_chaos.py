@@ -39,7 +39,8 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
         )
         through_proxy = {"TURNGATE_DATABASE_URL": proxy.url, "TURNGATE_DATABASE_POOL_SIZE": "8"}
         started = await asyncio.gather(
-            *(app.spawn(role, **through_proxy) for role in ["api"] * 2 + ["worker"] * 3)
+            *(app.spawn(role, **through_proxy) for role in ["api"] * 2 + ["worker"] * 2),
+            app.spawn("worker", **through_proxy, TURNGATE_BUSY_STREAMS="0"),
         )
         both = f"ipv4:{started[0].address},{started[1].address}"
         accounts = {

@@ -16,9 +16,18 @@ from turngate.testing import Call, Fault, Gate, Reply, Tokens
 CALLS = [Call("lookup", {"key": "a"}), Call("lookup", {"key": "b"})]
 
 
-@pytest.fixture(params=WIRES)
+def brief_rest():
+    over = asyncio.Event()
+    asyncio.get_running_loop().call_later(0.005, over.set)
+    return over
+
+
+@pytest.fixture(params=[*WIRES, "openai-chat on a busy worker"])
 async def wire(request):
-    async with Wire(request.param) as wire:
+    name, _, is_busy = request.param.partition(" ")
+    async with Wire(name) as wire:
+        if is_busy:
+            wire.rest = brief_rest
         yield wire
 
 

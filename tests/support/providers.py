@@ -49,7 +49,7 @@ class Wire:
     key = "sk-secret-key"
 
     def __init__(self, name):
-        self.request, self.deltas = REQUEST, []
+        self.request, self.deltas, self.rest = REQUEST, [], lambda: None
         self.transport = "websocket" if name.startswith("ws") or name == "auto" else "http"
         self._settings = (
             {"api": name} if name in APIS else {"api": "openai-responses", "transport": name}
@@ -75,7 +75,8 @@ class Wire:
     async def call(self, *script, **changes):
         self.sim.script(*script)
         self.deltas.clear()
-        return await self.provider.call(replace(self.request, **changes), self.deltas.append)
+        request = replace(self.request, **changes)
+        return await self.provider.call(request, self.deltas.append, self.rest)
 
     async def failure(self, *script, **changes):
         with pytest.raises(ProviderFailure) as caught:
