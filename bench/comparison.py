@@ -122,4 +122,4 @@ async def peers(rig):
         report("Latency alone", dict(zip(systems, alone, strict=True)))
         await asyncio.sleep(AFTERMATH_SECONDS)
         report("CPU, 32 at once", await cpu_in_turns(systems, REFERENCE, 32, rounds=3))
-        report("CPU, paced, 100 at once", await cpu_in_turns(systems, PACED, 100, rounds=1))
+        report("CPU, paced, 100 at once", await cpu_in_turns(systems, PACED, 100, rounds=3))
