@@ -162,6 +162,8 @@ class Stack:
                 "UTF8",
                 "--no-locale",
                 "--no-sync",
+                # Stretching adds nothing to a random password, and costs each connection 20 ms.
+                "--set=scram_iterations=1",
             ]
             (home / "password").write_text(password)
             os.chmod(home / "password", 0o644)

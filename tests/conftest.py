@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 import structlog
+import uvloop
 from hypothesis import HealthCheck, settings
 
 from support.deployment import CRASH, Deployment, clean_environ, execute
@@ -24,6 +25,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# The loop that the servers run on.
+asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
 
 
 def pytest_collection_finish():
@@ -63,6 +66,8 @@ async def prepared_stack(folder, environ):
         env = await asyncio.to_thread(stack.start)
         for name in set(os.environ) - set(clean_environ()):
             patch.delenv(name)
+        if stack.postgres:
+            patch.setenv("PGSSLMODE", "disable")
         stack.template = f"template_{secrets.token_hex(6)}"
         server_url = env["TURNGATE_DATABASE_URL"]
         await execute(server_url, f"CREATE DATABASE {stack.template}")
@@ -76,6 +81,10 @@ async def prepared_stack(folder, environ):
 @pytest.fixture(scope="session")
 async def stack(tmp_path_factory):
     async with prepared_stack(tmp_path_factory.mktemp("stack"), dict(os.environ)) as stack:
+        if stack.postgres:
+            # No test crashes this one, and each copies and drops a database.
+            for statement in ("ALTER SYSTEM SET fsync = off", "SELECT pg_reload_conf()"):
+                await execute(stack.env["TURNGATE_DATABASE_URL"], statement)
         yield stack
 
 
