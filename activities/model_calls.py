@@ -19,7 +19,7 @@ from ..db.admission import Admitted, Ask
 from ..db.fence import Superseded
 from ..db.rows import TurnRow
 from ..db.transaction import Transaction
-from ..providers.exchange import Rest
+from ..providers.pacing import Rest
 from ..providers.provider import Provider
 from ..rules import sizes
 from ..rules.retries import Clock

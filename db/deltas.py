@@ -79,8 +79,8 @@ class DeltaStream:
         else:
             self._open.append(delta)
 
-    def rest(self) -> asyncio.Event | None:
-        """Until this is set, the provider's stream may lie unread without delaying its text."""
+    def rest(self) -> asyncio.Future[None] | None:
+        """Until this is done, the provider's stream may lie unread without delaying its text."""
         return self._writer.rest() if self._open else None
 
     def seal(self) -> None:
@@ -110,8 +110,7 @@ class DeltaWriter:
         self._database = database
         self._busy_streams = busy_streams
         self._is_busy = False
-        self._round_is_over = asyncio.Event()
-        self._round_is_over.set()
+        self._round: asyncio.Future[None] | None = None
         self._streams: set[DeltaStream] = set()
         self._due: set[DeltaStream] = set()
         self._urgent: set[DeltaStream] = set()
@@ -136,13 +135,13 @@ class DeltaWriter:
             self._is_writing = True
             self._database.background.spawn("write deltas", self._write_all())
 
-    def rest(self) -> asyncio.Event | None:
-        return self._round_is_over if self._is_busy and not self._round_is_over.is_set() else None
+    def rest(self) -> asyncio.Future[None] | None:
+        return self._round if self._is_busy else None
 
     async def _write_all(self) -> None:
         try:
             while self._due or self._is_busy:
-                if self._round_is_over.is_set():
+                if not self._round:
                     await self._begin_round()
                     await self._write(list(self._due))
                 elif self._urgent:
@@ -156,15 +155,17 @@ class DeltaWriter:
     async def _begin_round(self) -> None:
         # A timer ends it, so that readers do not wait for a commit that hangs.
         seconds = _BUSY_ROUND_SECONDS if self._is_busy else _ROUND_SECONDS
-        asyncio.get_running_loop().call_later(seconds, self._end_round)
-        self._round_is_over.clear()
+        loop = asyncio.get_running_loop()
+        self._round = loop.create_future()
+        loop.call_later(seconds, self._end_round, self._round)
         if self._is_busy:
             for _ in range(_PASSES_TO_READ):
                 await asyncio.sleep(0)
         self._is_busy = len(self._due) > self._busy_streams
 
-    def _end_round(self) -> None:
-        self._round_is_over.set()
+    def _end_round(self, ended: asyncio.Future[None]) -> None:
+        self._round = None
+        ended.set_result(None)
         self._hurry.set()
 
     async def _write(self, streams: list[DeltaStream]) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable, Coroutine, Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import aiohttp
@@ -15,6 +15,7 @@ from ..contracts.models import Delta, FailureClass, ModelRequest, ProviderFailur
 from . import failures
 from .anthropic import Anthropic
 from .chat import Chat
+from .pacing import Pacer, Rest
 from .protocol import Json, Protocol, encode
 from .replies import ReplyBuilder
 from .responses import Responses
@@ -27,9 +28,6 @@ PROTOCOLS: dict[str, type[Protocol]] = {
     "openai-responses": Responses,
     "anthropic": Anthropic,
 }
-
-# Asked after each read. An event means that nobody wants more of the stream until it is set.
-Rest = Callable[[], asyncio.Event | None]
 
 
 def _parse(frame: str) -> Any:
@@ -117,14 +115,14 @@ class Exchange:
                 except asyncio.IncompleteReadError as whole:
                     body = whole.partial
                 raise failures.from_response(response.status, body, response.headers)
-            parser = EventParser()
-            while not self.builder.is_over:
-                if not (chunk := await response.content.readany()):
-                    self._take(parser.feed(b"\n\n"), 0)
-                    return
-                self._take(parser.feed(chunk), len(chunk))
-                if not self.builder.is_over and (wanted := rest()):
-                    await _leave_unread(response, wanted)
+            parser, transport = EventParser(), response.connection and response.connection.transport
+            with closing(Pacer(transport, rest)) as pacer:
+                while not self.builder.is_over:
+                    if not (chunk := await response.content.readany()):
+                        self._take(parser.feed(b"\n\n"), 0)
+                        return
+                    self._take(parser.feed(chunk), len(chunk))
+                    pacer.has_read()
             if not response.content.is_eof():
                 # The connection is reused only once the body's end has been read.
                 with suppress(TimeoutError):
@@ -153,18 +151,6 @@ class Exchange:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise BrokenConnection(f"a frame made no sense ({type(error).__name__})") from None
         self._watchdog.heard(is_progress=is_progress)
-
-
-async def _leave_unread(response: aiohttp.ClientResponse, until: asyncio.Event) -> None:
-    """Chunks gather in the socket, and cost one wake-up together."""
-    transport = response.connection and response.connection.transport
-    if transport and not transport.is_closing():
-        transport.pause_reading()
-        try:
-            await until.wait()
-        finally:
-            if not transport.is_closing():
-                transport.resume_reading()
 
 
 def headers_for(config: ProviderConfig, key: str) -> dict[str, str]:

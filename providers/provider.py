@@ -14,9 +14,10 @@ from ..contracts.config import ProviderConfig
 from ..contracts.history import Step
 from ..contracts.models import Delta, Finish, Model, ModelRequest, ProviderFailure, Reply
 from . import failures
-from .exchange import BrokenConnection, Exchange, Rest, headers_for
+from .exchange import BrokenConnection, Exchange, headers_for
 from .keys import KeyRing
 from .open_models import escape_request
+from .pacing import Rest
 from .protocol import replayable
 from .responses import step_input
 from .sockets import IdleSockets, Socket

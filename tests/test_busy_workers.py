@@ -1,21 +1,29 @@
 """A busy worker reads and commits its streams in rounds."""
 
 import asyncio
+import json
+import ssl
+from contextlib import asynccontextmanager
 
-from support.providers import Wire
+import aiohttp
+import pytest
+
+from support.certificates import certificate
+from support.providers import REQUEST
 from support.waiting import until
+from turngate.contracts.config import ProviderConfig
 from turngate.contracts.models import Delta
-from turngate.db.deltas import DeltaWriter
+from turngate.db.deltas import DeltaStream, DeltaWriter
 from turngate.db.fence import Fence
-from turngate.providers import exchange
-from turngate.testing import Fault, Gate, Reply
+from turngate.providers.provider import Provider
+from turngate.testing import Reply
 
 WORDS = [f"{number} " for number in range(60)]
 
 
 async def test_watchers_get_all_of_each_stream_once(deploy, monkeypatch):
-    rests, leave_unread = [], exchange._leave_unread
-    monkeypatch.setattr(exchange, "_leave_unread", lambda *a: rests.append(a) or leave_unread(*a))
+    rests, rest = [], DeltaStream.rest
+    monkeypatch.setattr(DeltaStream, "rest", lambda stream: rests.append(rest(stream)) or rests[-1])
     app = await deploy(worker=False)
     await app.start_node("worker", busy_streams=0)
     app.sim.respond = lambda request: Reply(WORDS, delay=0.01)
@@ -25,21 +33,61 @@ async def test_watchers_get_all_of_each_stream_once(deploy, monkeypatch):
         return "".join([update.delta async for update in run])
 
     assert await asyncio.gather(*(watch() for _ in range(3))) == ["".join(WORDS)] * 3
-    assert rests
+    assert any(rests)
 
 
-async def test_what_came_during_a_rest_is_read_though_the_connection_was_cut():
-    async with Wire("openai-chat") as wire:
-        over, gate = asyncio.Event(), Gate(1)
-        wire.rest = lambda: over if wire.deltas and not over.is_set() else None
-        call = asyncio.create_task(wire.failure(Reply(WORDS, gate=gate, fault=Fault("drop", 9))))
-        await until(lambda: wire.deltas)
-        gate.open()
-        await until(lambda: wire.sim.requests[0].is_over)
-        assert wire.streamed() == WORDS[0]
-        over.set()
-        await call
-        assert wire.streamed() == "".join(WORDS[:9])
+def frame(text, finish=None):
+    choice = {"delta": {"content": text}, "finish_reason": finish}
+    return b"data: %b\n\n" % json.dumps({"choices": [choice]}).encode()
+
+
+@asynccontextmanager
+async def resting_call(folder, scheme):
+    """A call that has read its first chunk, its server's end, its deltas, and its one rest."""
+    files, accepted = certificate(folder, "provider"), asyncio.Queue()
+    serving = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    serving.load_cert_chain(*files)
+    trusting = aiohttp.TCPConnector(ssl=ssl.create_default_context(cafile=files[0]))
+    server = await asyncio.start_server(
+        lambda *ends: accepted.put_nowait(ends),
+        *("127.0.0.1", 0),
+        ssl=serving if scheme == "https" else None,
+    )
+    url = f"{scheme}://localhost:{server.sockets[0].getsockname()[1]}"
+    async with server, aiohttp.ClientSession(connector=trusting) as http:
+        provider = Provider(ProviderConfig(api="openai-chat", base_url=url), folder, http)
+        deltas, rest = [], asyncio.get_running_loop().create_future()
+        call = asyncio.create_task(
+            provider.call(REQUEST, deltas.append, lambda: rest if len(deltas) == 1 else None)
+        )
+        reader, writer = await accepted.get()
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n" + frame("One "))
+        await until(lambda: deltas)
+        yield call, writer, deltas, rest
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_chunks_gather_in_the_socket_until_the_rest_is_over(tmp_path, scheme):
+    async with resting_call(tmp_path, scheme) as (call, server, deltas, rest):
+        server.write(frame("two"))
+        # Loopback delivers at once, so a few passes of the loop would have read it.
+        for _ in range(50):
+            await asyncio.sleep(0)
+        assert len(deltas) == 1
+        rest.set_result(None)
+        await until(lambda: len(deltas) == 2)
+        server.write(frame("", "stop"))
+        server.close()
+        assert (await call).blocks[0].text == "One two"
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_a_reply_is_whole_although_its_server_closes_during_a_rest(tmp_path, scheme):
+    async with resting_call(tmp_path, scheme) as (call, server, _, _):
+        server.write(frame("two", "stop"))
+        server.close()
+        assert (await call).blocks[0].text == "One two"
 
 
 async def test_a_commit_that_hangs_keeps_no_stream_from_being_read(app):
@@ -51,5 +99,5 @@ async def test_a_commit_that_hangs_keeps_no_stream_from_being_read(app):
         stream.add(Delta("message", "first"))
         await asyncio.sleep(0)
         stream.add(Delta("message", "second"))
-        await stream.rest().wait()
+        await stream.rest()
         assert (stream.stored, len(stream.sealed), stream.rest()) == (0, 1, None)

@@ -5,15 +5,12 @@ import json
 import signal
 import subprocess
 from contextlib import nullcontext
-from datetime import UTC, datetime, timedelta
 
 import grpc
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from temporalio import activity
 
+from support.certificates import certificate
 from support.deployment import ADMIN_KEY, TESTS, clean_environ
 from support.tools import effects
 from support.waiting import refused, until
@@ -25,21 +22,6 @@ from turngate.testing.install import programs
 from turngate.testing.stack import answers
 
 ROOT = TESTS.parent
-
-
-def certificate(folder, name):
-    """A self-signed certificate for localhost, and its key."""
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
-    subject = x509.Name.from_rfc4514_string(f"CN={name}")
-    day = timedelta(days=1)
-    builder = x509.CertificateBuilder(subject, subject, key.public_key(), 1, now - day, now + day)
-    builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("localhost")]), False)
-    pem, files = serialization.Encoding.PEM, (folder / f"{name}.crt", folder / f"{name}.key")
-    files[0].write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(pem))
-    files[1].write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    return files
 
 
 @pytest.mark.parametrize("is_mutual", [False, True])
@@ -184,6 +166,19 @@ async def test_an_attempt_that_times_out_while_its_worker_lives_is_no_lost_worke
         activity, "heartbeat", lambda *said: len(app.sim.requests) > 5 and beat(*said)
     )
     assert (await app.run()).output == "At last"
+
+
+async def test_a_drain_that_cannot_finish_is_given_up_and_its_turn_goes_on(deploy):
+    tools = {"stubborn": {"function": "support.tools:stubborn"}}
+    app = await deploy(worker=False, tools=tools, turns={"attempt_timeout_seconds": 4})
+    worker, began = await app.spawn("worker"), app.folder / "began"
+    app.sim.script(Reply(calls=[Call("stubborn", {"log": str(began)})]), "Done")
+    run = await (await app.session("stubborn")).start("go")
+    await until(began.exists)
+    assert await asyncio.to_thread(worker.stop, signal.SIGTERM, 120) == 1
+    assert "the drain did not end in time" in worker.log.read_text()
+    await app.start_node("worker")
+    assert (await run.result()).output == "Done"
 
 
 async def test_stopping_ends_a_loop_whose_library_has_swallowed_the_cancellation():

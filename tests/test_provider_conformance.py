@@ -17,9 +17,7 @@ CALLS = [Call("lookup", {"key": "a"}), Call("lookup", {"key": "b"})]
 
 
 def brief_rest():
-    over = asyncio.Event()
-    asyncio.get_running_loop().call_later(0.005, over.set)
-    return over
+    return asyncio.ensure_future(asyncio.sleep(0.005))
 
 
 @pytest.fixture(params=[*WIRES, "openai-chat on a busy worker"])

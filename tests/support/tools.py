@@ -3,6 +3,7 @@
 import asyncio
 import io
 import random
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -35,6 +36,14 @@ def effects(log):
 
 def explode(politely: bool = False) -> str:
     raise ToolError("No such order.") if politely else RuntimeError("the fuse was lit")
+
+
+async def stubborn(log: str) -> str:
+    """Outlives any cancellation."""
+    Path(log).touch()
+    while True:
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
 
 
 def exhausted() -> str:
