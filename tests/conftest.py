@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 import secrets
+import signal
 from contextlib import asynccontextmanager
 
 import pytest
@@ -76,6 +77,9 @@ async def prepared_stack(folder, environ):
         await prepare(settings, create_bucket=True)
         yield stack
         await execute(server_url, f"DROP DATABASE {stack.template}")
+        if stack.s3:
+            # It can take ten seconds to stop, and nothing in it is wanted.
+            stack.s3.stop(signal.SIGKILL)
 
 
 @pytest.fixture(scope="session")

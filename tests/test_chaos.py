@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 
 from support.chaos import PLENTY, Faults, Load
@@ -15,9 +15,15 @@ from support.tools import effects
 from support.waiting import until
 from turngate.cli.auditing import find_breaches
 from turngate.client import pb
+from turngate.contracts.errors import SetupError
 from turngate.db.database import OUTAGES
 
 IMPATIENT = {"progress_seconds": 2}
+# A run in which one of these never happened has not tested it.
+EXPECTED = (
+    *("message_completed", "context_compacted", "delegated", "image_routed", "output_discarded"),
+    *("TURN_STATE_CANCELLED", "WAIT_REASON_ACTION", "WAIT_REASON_BUDGET"),
+)
 
 
 async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch):
@@ -45,7 +51,7 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
         both = f"ipv4:{started[0].address},{started[1].address}"
         accounts = {
             "roomy": await app.new_account("roomy", PLENTY, markup_percent="7.5"),
-            "tight": await app.new_account("tight", 60_000),
+            "tight": await app.new_account("tight", 500),
             "capped": await app.new_account("capped", PLENTY, max_concurrent_calls=3),
             "limited": await app.new_account("limited", PLENTY),
         }
@@ -56,8 +62,9 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
         faults = Faults(app, proxy, started[:2], started[2:], seed)
         app.sim.respond = load.respond
         await load.raise_limit()
+        audits = []
         async with asyncio.TaskGroup() as group:
-            beside = (load.top_up(), load.fail_if_stuck(), audit_meanwhile(app))
+            beside = (load.top_up(), load.fail_if_stuck(), audit_meanwhile(app, audits))
             helpers = [group.create_task(each) for each in beside]
             await asyncio.gather(
                 group.create_task(load.run()),
@@ -66,6 +73,7 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
             for helper in helpers:
                 helper.cancel()
         proxy.commits_to_lose = 0
+        assert audits and proxy.commits_lost
         await until(lambda: app.sql("SELECT FROM accounts HAVING sum(open_calls) = 0"), seconds=120)
         await until(
             lambda: app.sql("SELECT FROM sessions HAVING count(active_turn_id) = 0"), seconds=120
@@ -80,26 +88,26 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
         f"\nseed {seed}: {load.ended} turns in {time.monotonic() - began:.0f} s, ending as {dict(endings)}; "
         f"{sum(faults.injected.values())} faults {dict(faults.injected)} "
         f"and {load.provider_faults} of the provider; "
+        f"{proxy.commits_lost} commits unacknowledged; {len(audits)} audits meanwhile; "
         f"model calls {dict(calls)}; {dict(done)}"
     )
 
 
-async def audit_meanwhile(app):
+async def audit_meanwhile(app, audits):
     """The audit raises no false alarm under load."""
     while True:
-        with suppress(*OUTAGES):
-            assert await app.breaches() == []
+        with suppress(SetupError, *OUTAGES):
+            audits.append(await find_breaches(app.settings))
+            assert audits[-1] == []
         await asyncio.sleep(3 + len(app.sim.requests) / 50)
 
 
 async def judge_turns(app, load):
-    rows = await app.sql("SELECT id, state, failure_code, parent_turn_id FROM turns")
+    rows = await app.sql("SELECT id, state, failure_code, root_turn_id FROM turns")
     assert load.turn_ids <= {row["id"] for row in rows}
     for row in rows:
-        may_be_cancelled = row["id"] in load.cancelled or row["parent_turn_id"]
-        assert row["state"] == "completed" or (row["state"] == "cancelled" and may_be_cancelled), (
-            row
-        )
+        may_be_cancelled = row["root_turn_id"] in load.cancelled
+        assert row["state"] in ("completed", may_be_cancelled and "cancelled"), row
     taken = Counter(
         row[0]
         for row in await app.sql(
@@ -107,6 +115,8 @@ async def judge_turns(app, load):
         )
     )
     assert set(taken.values()) == {1}
+    # Some steering has joined a turn.
+    assert len(load.input_ids) > len(load.turn_ids)
     assert load.input_ids - set(taken) <= set(load.cancelled.values())
     return Counter(row["state"] for row in rows)
 
@@ -148,20 +158,23 @@ async def judge_money(app, receiver):
 async def judge_streams_and_effects(app, load):
     ran, seen = Counter(effects(load.effects)), Counter()
     assert set(ran.values()) == {1}
+    for session_id, received in load.received.items():
+        assert received and received == (await app.events(session_id))[: len(received)]
     for (session_id,) in await app.sql("SELECT id FROM sessions"):
-        stored = await app.events(session_id)
-        received = load.received.get(session_id, [])
-        assert received == stored[: len(received)]
-        for event in stored:
-            seen[event.WhichOneof("kind")] += 1
+        streamed = defaultdict(str)
+        for event in await app.events(session_id):
+            seen.update(happenings(event))
+            streamed[event.text_delta.message_id] += event.text_delta.text
+            if message := event.HasField("message_completed") and event.message_completed:
+                assert streamed[message.message_id] == message.content[0].text
             if event.tool_finished.result.content[:1] == [pb.Part(text="done")]:
                 assert ran[event.tool_finished.call_id] == 1
-    [[fenced]] = await app.sql("SELECT count(*) FROM refused_writes")
-    kinds = ("context_compacted", "delegated", "image_routed", "output_discarded")
-    assert all(seen[kind] for kind in kinds)
-    return {
-        "effects": len(ran),
-        "fenced writes": fenced,
-        "events": seen.total(),
-        **{kind: seen[kind] for kind in kinds},
-    }
+    [[seen["fenced writes"]]] = await app.sql("SELECT count(*) FROM refused_writes")
+    assert [kind for kind in EXPECTED if not seen[kind]] == []
+    return {"effects": len(ran), **{kind: seen[kind] for kind in ("fenced writes", *EXPECTED)}}
+
+
+def happenings(event):
+    yield event.WhichOneof("kind")
+    yield pb.TurnState.Name(event.turn_changed.state)
+    yield pb.WaitReason.Name(event.turn_changed.wait_reason)

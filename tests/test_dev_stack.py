@@ -67,12 +67,14 @@ async def test_it_binds_loopback_leaves_nothing_and_an_approval_survives_its_res
 
 
 async def test_services_that_are_given_are_used_instead_of_started(app, tmp_path):
+    app.configure(providers={"sim": {"api_key_env": "UNSET_KEY"}})
     with DevServer(
         tmp_path / "data", app.config_file, "--no-worker", environ=app.environ()
     ) as server:
         assert len(family(server)) == 1
         async with AsyncClient(server.address, server.api_key) as client:
             assert (await (await client.create_session()).run("go")).output == "You said: go"
+    assert "UNSET_KEY" in (tmp_path / "data" / "dev.log").read_text().partition("Warning:")[2]
 
 
 def test_stacks_that_start_together_do_not_choose_the_same_port():

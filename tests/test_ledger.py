@@ -215,7 +215,7 @@ async def test_usage_adds_up_by_any_group_and_callers_text_stays_text(app):
         await app.call("GetUsage", start_time={"seconds": 1}, end_time={"seconds": 2})
     ).totals == []
     runs = [
-        app.cli("usage", "--by", "workspace,user", "--format", form)
+        app.cli("usage", "--by", "workspace,user", "--since", month, "--format", form)
         for form in ("csv", "json", "table")
     ]
     as_csv, as_json, table = [output for _, output, _ in await asyncio.gather(*runs)]

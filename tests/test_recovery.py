@@ -165,6 +165,15 @@ async def test_an_accepted_turn_runs_although_its_api_died_without_reaching_temp
     ).output == "You said: go"
 
 
+async def test_a_wake_that_temporal_has_taken_is_not_repeated_soon(deploy):
+    app = await deploy(worker=False)
+    run = await (await app.session()).start("go")
+    await reconcile.check_now(app.node.database, run.turn.id)
+    await app.node.waker.reconcile()
+    [row] = await app.sql("SELECT check_time - progress_time FROM turns")
+    assert row[0] >= timedelta(seconds=20)
+
+
 async def test_the_reconciler_settles_the_hold_of_a_worker_that_nobody_replaces(deploy):
     app = await deploy(worker=False)
     worker = await app.spawn("worker")

@@ -49,7 +49,7 @@ class Load:
         ]
         offered = [call for call in calls if call.name in request.tools]
         count = chance.choice([0, 0, 0, 1, 1, 2]) if offered else 0
-        text = "some words of an answer"
+        text = [f"{chance.randrange(1000)} " for _ in range(chance.choice([4, 4, 12, 24]))]
         return Reply(
             text, chance.choices(offered, k=count) if count else [], delay=0.02, fault=fault
         )

@@ -14,6 +14,7 @@ class PostgresProxy:
         self._writers = set()
         # This many commits go through, and then their connections are cut before the answer.
         self.commits_to_lose = 0
+        self.commits_lost = 0
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
@@ -52,5 +53,6 @@ class PostgresProxy:
                 )
                 if client and self.commits_to_lose and is_commit:
                     self.commits_to_lose -= 1
+                    self.commits_lost += 1
                     client.close()
                 await writer.drain()
