@@ -80,7 +80,7 @@ async def delta_lag(rig):
         for width in (50, 100):
             crowd = [
                 lag
-                for _ in range(2)
+                for _ in range(10)
                 for run in await asyncio.gather(*map(lags, ["1-200-20-clock"] * width))
                 for lag in run
             ]
