@@ -132,8 +132,8 @@ async def test_a_side_effect_happens_once_when_the_worker_is_killed(deploy, tmp_
     app.configure(mcp={"remote": await http_server(app)})
     await app.reload()
     worker = await app.spawn("worker")
-    log, blocker = tmp_path / "log", tmp_path / "blocker"
-    call = Call("effect", {"log": str(log), "wait_for": "never" * (when == "during")})
+    log, blocker, killed = tmp_path / "log", tmp_path / "blocker", tmp_path / "killed"
+    call = Call("effect", {"log": str(log), "wait_for": str(killed) * (when == "during")})
     calls = [Call("effect", {"log": str(blocker), "wait_for": "never"})] * (when == "before") + [
         call
     ]
@@ -142,8 +142,11 @@ async def test_a_side_effect_happens_once_when_the_worker_is_killed(deploy, tmp_
     run = await (await app.session("remote")).start("go")
     await (gate.reached() if when == "after" else until(lambda: effects(log) or effects(blocker)))
     await app.kill(worker)
+    killed.touch()
     await app.start_node("worker")
     if when == "during":
+        await until(lambda: len(app.sim.requests) > 1)
+        assert len(effects(log)) == 1
         [action] = (await app.waiting(run, pb.WAIT_REASON_ACTION)).pending_actions
         assert (action.kind, "unknown" in action.prompt) == (pb.ACTION_KIND_APPROVAL, True)
         await app.call("ResolveAction", action_id=action.id, approval={"approved": False})
