@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import deque
 from contextlib import AsyncExitStack
 
 from rig import BENCH, PACED, REFERENCE, Turngate, cpu_seconds, interleaved_latency
@@ -90,14 +91,15 @@ async def cpu_per_turn(system, model, width):
 
 
 async def cpu_in_turns(systems, model, width, rounds):
-    """Each system's median."""
-    totals = {name: [] for name in systems}
+    """Each system's median. Each round starts with another system."""
+    totals, order = {name: [] for name in systems}, deque(systems)
     for number in range(1, rounds + 1):
-        for name, system in systems.items():
-            used = await cpu_per_turn(system, model, width)
+        for name in order:
+            used = await cpu_per_turn(systems[name], model, width)
             totals[name].append(sum(used.values()))
             parts = ", ".join(f"{process} {ms:.0f}" for process, ms in used.items())
             print(f"  round {number}, {name}: {totals[name][-1]:.0f} ms ({parts})", flush=True)
+        order.rotate(2)
     return {name: statistics.median(figures) for name, figures in totals.items()}
 
 
