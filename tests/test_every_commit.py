@@ -1,10 +1,10 @@
 """One turn that uses every feature, with its attempt failed at each of its transactions in turn."""
 
 import asyncio
-import itertools
 import os
 import re
-from collections import Counter
+import traceback
+from collections import Counter, defaultdict
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -26,11 +26,15 @@ STEPS = [
         "Starting. ", [Call("screenshot"), Call("long_output", {"lines": 5000})], reasoning="Hm."
     ),
     Reply(calls=[Call("lookup", {"key": "approved"})]),
-    Reply(calls=[Call("remote__effect", {"log": os.devnull}), Call("order_status")]),
+    Reply(calls=[Call("effect", {"log": os.devnull}), Call("unknown"), Call("order_status")]),
     Reply(calls=[Call("memory_write", {"name": "n", "text": "t"}), Call("explode")]),
     Reply(calls=[Call("delegate", {"agent": "helper", "task": "help"})]),
     Reply(calls=[Call("sleep", {"seconds": 0})]),
     Reply(calls=[Call("ask_user", {"question": "Sure?"})], usage=Tokens(95_000, 1)),
+]
+FEATURES = [
+    *("compaction_summary", "Helped.", "Done", "Also this.", "shipped", "said at"),
+    *('media_type: "image/png"', 'media_type: "text/plain'),
 ]
 
 
@@ -61,57 +65,65 @@ def respond(request, refused):
 
 
 class Saboteur:
-    """Fails the nth transaction of a run's attempts, its delegate's included, before or after it commits."""
+    """Fails one transaction of a run's attempts, its delegate's included, before or after it commits.
+
+    A transaction is known by its site and its number there. Its number in the whole run would
+    depend on timing: a title is written beside the steps, and a repeated wake adds an attempt.
+    """
 
     def __init__(self, monkeypatch, when):
-        # By root session: the transaction to fail, how many there have been, and whose failed.
-        self.planned, self.commits, self.victims = {}, Counter(), {}
-        roots = {}
+        # By root session: the transaction to fail, how many each site has had, and the one that failed.
+        self.planned, self.commits, self.victims = {}, defaultdict(Counter), {}
+        sessions = {}
         begin, save, wake = Database.begin, OptimisticTransaction.save, Transaction.wake
 
         def noting(tx, turn):
-            roots[turn.id] = tx.session_of(turn).root_id
+            sessions[turn.id] = tx.session_of(turn).root_id, turn.session_id
             wake(tx, turn)
 
-        def whose():
-            return structlog.contextvars.get_contextvars().get("turn")
-
         def count():
-            self.commits[root := roots.get(whose())] += 1
-            if is_due := self.commits[root] == self.planned.get(root):
-                self.victims[root] = whose()
-            return is_due
+            turn = structlog.contextvars.get_contextvars().get("turn")
+            root, session = sessions.get(turn, (None, None))
+            callers = [
+                frame.f_code.co_name
+                for frame, _ in traceback.walk_stack(None)
+                if frame.f_globals["__name__"].startswith("turngate.activities.")
+            ]
+            site = ("root" if session == root else "delegate", *callers)
+            self.commits[root][site] += 1
+            return root, site, self.commits[root][site]
 
-        def fail_if(is_due):
-            if is_due:
+        def fail_if_due(moment, root, site, number):
+            if moment == when and self.planned.get(root) == (site, number):
+                self.victims[root] = self.planned.pop(root)
                 raise ConnectionResetError
 
         @asynccontextmanager
         async def failing_begin(database):
-            is_due = count()
+            this = count()
             async with begin(database) as connection:
                 yield connection
-                fail_if(is_due and when == "before")
-            fail_if(is_due)
+                fail_if_due("before", *this)
+            fail_if_due("after", *this)
 
         async def failing_save(tx):
-            is_due = count()
-            fail_if(is_due and when == "before")
+            root, site, _ = this = count()
+            fail_if_due("before", *this)
             try:
                 await save(tx)
             except NeedsLocks:
                 # Whether it comes to this depends on timing, and the same write follows with locks.
-                self.commits[roots.get(whose())] -= 1
+                self.commits[root][site] -= 1
                 raise
-            fail_if(is_due)
+            fail_if_due("after", *this)
 
         monkeypatch.setattr(Database, "begin", failing_begin)
         monkeypatch.setattr(OptimisticTransaction, "save", failing_save)
         monkeypatch.setattr(Transaction, "wake", noting)
 
 
-async def story(app, saboteur, number):
-    """A turn's history without its ids, how many model calls it made, and whose attempt failed."""
+async def story(app, saboteur, number, victim=None):
+    """A turn's history without its ids, and how many model calls it made."""
 
     async def steer_and_approve(action):
         await session.start("Also this.", if_busy=pb.IF_BUSY_STEER)
@@ -135,7 +147,7 @@ async def story(app, saboteur, number):
         on_approval=steer_and_approve,
         on_question=lambda action: "yes",
     )
-    saboteur.planned[session.id] = number
+    saboteur.planned[session.id] = victim
     run = await session.start("go", max_cost_micros=1)
     await app.waiting(run, pb.WAIT_REASON_BUDGET)
     [[ceiling]] = await app.sql("SELECT id FROM limits WHERE subject = $1", run.turn.id)
@@ -147,11 +159,7 @@ async def story(app, saboteur, number):
            WHERE t.root_turn_id = $1 AND terms->>'purpose' != 'title'""",
         turn.id,
     )
-    return (
-        re.sub(r"_[0-9a-f]{28}", "", str(await session.history())),
-        len(records),
-        {None: None, turn.id: "root"}.get(saboteur.victims.get(session.id), "delegate"),
-    )
+    return re.sub(r"_[0-9a-f]{28}", "", str(await session.history())), len(records)
 
 
 @pytest.mark.parametrize(
@@ -170,22 +178,25 @@ async def test_a_failure_at_any_commit_gives_the_same_history(deploy, monkeypatc
     if survivor == "the next attempt":
         monkeypatch.setattr(fence, "PATIENCE_SECONDS", -1)
     saboteur = Saboteur(monkeypatch, when)
-    history, calls, _ = await story(app, saboteur, 0)
-    features = ("compaction_summary", "Helped.", "Done", "art", "Also this.", "shipped", "said at")
-    assert [word for word in features if word not in history] == []
+    history, calls = await story(app, saboteur, 0)
+    assert [mark for mark in FEATURES if mark not in history] == []
+    # Only `unknown` and `explode` fail.
+    assert history.count("is_error: true") == 2
     assert {(r.purpose, r.outcome) for r in await app.usage()} >= {
         ("title", "completed"),
         ("step", "failed"),
     }
-    victims, numbers = Counter(), itertools.count(1)
-    # Until a run has had fewer transactions than the number of the one to fail.
-    while not victims[None]:
-        stories = [story(app, saboteur, next(numbers)) for _ in range(8)]
-        for other, other_calls, victim in await asyncio.gather(*stories):
-            victims[victim] += 1
+    [sites] = [sites for root, sites in saboteur.commits.items() if root]
+    plans = [(site, n + 1) for site, count in sites.items() for n in range(count)]
+    for start in range(0, len(plans), 8):
+        batch = enumerate(plans[start : start + 8], start + 1)
+        for other, other_calls in await asyncio.gather(*(story(app, saboteur, *p) for p in batch)):
             assert other == history
             assert other_calls - calls in (0, survivor == "the next attempt")
-    assert victims["root"] > 40 and victims["delegate"] >= 3
+    # An attempt that a repeated wake added to the first run may be missing from the others.
+    struck = Counter(site for site, _ in saboteur.victims.values())
+    assert struck.keys() == sites.keys() and struck.total() > 45
+    assert sum(site[0] == "delegate" for site in struck) == 3
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
