@@ -116,5 +116,14 @@ class Bucket:
         await self._run(lambda: self._client.head_bucket(Bucket=self.name))
 
     async def create_if_missing(self) -> None:
-        if not await self._if_present(lambda: self._client.head_bucket(Bucket=self.name)):
+        if await self._is_there():
+            return
+        try:
             await self._run(lambda: self._client.create_bucket(Bucket=self.name))
+        except StorageUnavailable:
+            # Another migration may have come first. Stores differ in how they say so.
+            if not await self._is_there():
+                raise
+
+    async def _is_there(self) -> bool:
+        return bool(await self._if_present(lambda: self._client.head_bucket(Bucket=self.name)))

@@ -1,8 +1,10 @@
 """Screenshots and long output in S3."""
 
+import asyncio
 import hashlib
 import io
 import re
+from threading import Barrier
 
 import aiohttp
 import psutil
@@ -14,7 +16,7 @@ from support.providers import APIS
 from support.tools import long_output, picture
 from support.waiting import refused, until
 from turngate.artifacts import images
-from turngate.artifacts.bucket import key_of
+from turngate.artifacts.bucket import Bucket, StorageUnavailable, key_of
 from turngate.client import Image, pb
 from turngate.contracts.config import ProviderConfig
 from turngate.contracts.history import Artifact
@@ -223,6 +225,22 @@ async def test_the_scheduled_sweep_collects_what_crashes_leave_but_never_an_uplo
     assert not await artifacts.mark_ready(database, "reserved", artifacts.RESERVATION)
     await app.sweep()
     assert not await bucket.exists(key_of("acme", "reserved"))
+
+
+async def test_two_migrations_that_both_find_no_bucket_both_succeed(app):
+    def named(name):
+        return Bucket(app.settings.model_copy(update={"s3_bucket": name}))
+
+    bucket, both_looked = named(app.name.replace("_", "-")), Barrier(2, timeout=60)
+
+    def meet(**_):
+        both_looked.wait()
+
+    bucket._client.meta.events.register("before-call.s3.CreateBucket", meet)
+    await asyncio.gather(bucket.create_if_missing(), bucket.create_if_missing())
+    await bucket.check()
+    with pytest.raises(StorageUnavailable, match="InvalidBucketName"):
+        await named("Not_A_Name").create_if_missing()
 
 
 async def test_long_output_is_stored_whole_and_paged_through(deploy):
