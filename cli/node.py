@@ -1,8 +1,9 @@
 """The wiring of a server process, which runs the API, a worker or both."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -26,7 +27,12 @@ Reloader = Callable[[Config, Catalog], Callable[[], None]]
 
 class Node:
     def __init__(
-        self, settings: Settings, config: Config, database: Database, temporal: Client
+        self,
+        settings: Settings,
+        config: Config,
+        database: Database,
+        temporal: Client,
+        roles: Collection[Role],
     ) -> None:
         self.settings = settings
         self.config = config
@@ -43,18 +49,20 @@ class Node:
         database.deliver_wakes = self.waker.deliver_soon
         self.reloaders: list[Reloader] = []
         # The API needs only Postgres: turns that it accepts wait for Temporal.
-        self.dependencies: dict[str, Callable[[], Awaitable[None]]] = {"postgres": database.ping}
+        self._pings: dict[str, Callable[[], Awaitable[None]]] = {"postgres": database.ping}
+        if "worker" in roles:
+            self._pings["temporal"] = partial(connection.ping, temporal)
         self.stopping = asyncio.Event()
         self.api_port = 0
         self._reloading = asyncio.Lock()
 
     async def readiness(self) -> dict[str, str]:
         results = await asyncio.gather(
-            *(ping() for ping in self.dependencies.values()), return_exceptions=True
+            *(ping() for ping in self._pings.values()), return_exceptions=True
         )
         found = {
             name: type(result).__name__ if result else "ok"
-            for name, result in zip(self.dependencies, results, strict=True)
+            for name, result in zip(self._pings, results, strict=True)
         }
         return found | {"process": "draining" if self.stopping.is_set() else "ok"}
 
@@ -83,7 +91,7 @@ async def running(settings: Settings, config: Config, *roles: Role) -> AsyncIter
     async with AsyncExitStack() as stack:
         temporal = await connection.connect(settings, lazy="worker" not in roles)
         database = await stack.enter_async_context(open_database(settings))
-        node = Node(settings, config, database, temporal)
+        node = Node(settings, config, database, temporal, roles)
         # Each role loads only its own libraries.
         if "api" in roles:
             from .api_role import serving_api

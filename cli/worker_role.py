@@ -59,7 +59,6 @@ async def working(node: Node) -> AsyncIterator[None]:
 
         reload(node.config, node.catalog)()
         node.reloaders.append(reload)
-        node.dependencies["temporal"] = partial(connection.ping, node.temporal)
         node.database.notifications.listen(ATTEMPTS)
         upkeep = Upkeep(services, node.waker)
         await upkeep.start()

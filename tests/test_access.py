@@ -1,5 +1,7 @@
 """Keys, tenants, and what bad requests are told."""
 
+import asyncio
+
 import grpc
 import pytest
 from google.rpc import error_details_pb2
@@ -8,9 +10,10 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from grpc_status import rpc_status
 
 from support.tools import picture
-from support.waiting import refused, seen
+from support.waiting import refused, seen, until
 from turngate.api import watching
 from turngate.client import Image, pb
+from turngate.db.database import Database
 from turngate.testing import Call, Gate, Reply
 
 TEXT = [{"text": "hi"}]
@@ -115,6 +118,38 @@ async def test_health_and_reflection_need_no_key_but_all_else_does(app):
         with pytest.raises(grpc.aio.AioRpcError) as caught:
             await pb.TurnServiceStub(channel).ListModels(pb.ListModelsRequest())
         assert caught.value.code() is grpc.StatusCode.UNAUTHENTICATED
+
+
+async def test_health_follows_postgres_from_a_check_that_spans_the_workers_start(
+    deploy, monkeypatch
+):
+    started = asyncio.Event()
+
+    async def refuse(_):
+        await started.wait()
+        if is_away:
+            raise ConnectionRefusedError
+
+    is_away = True
+    monkeypatch.setattr(Database, "ping", refuse)
+    app = await deploy()
+    started.set()
+    async with grpc.aio.insecure_channel(app.env["TURNGATE_ADDRESS"]) as channel:
+
+        async def is_serving():
+            answer = await health_pb2_grpc.HealthStub(channel).Check(
+                health_pb2.HealthCheckRequest()
+            )
+            return answer.status == answer.SERVING
+
+        async def is_not_serving():
+            return not await is_serving()
+
+        await until(is_not_serving)
+        found = await app.node.readiness()
+        assert found == {"postgres": "ConnectionRefusedError", "temporal": "ok", "process": "ok"}
+        is_away = False
+        await until(is_serving)
 
 
 async def test_a_bad_field_is_named_in_the_status_details(app):
