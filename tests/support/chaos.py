@@ -59,8 +59,14 @@ class Load:
             for lane in range(WIDTH):
                 group.create_task(self._lane(random.Random(f"{self.seed} lane {lane}")))
 
+    def _take_turn(self):
+        """Counted at once, so that no other lane takes it while its session is being made."""
+        if is_left := self.started < self.turns:
+            self.started += 1
+        return is_left
+
     async def _lane(self, chance):
-        while self.started < self.turns:
+        while self._take_turn():
             client = self.clients[chance.choice(ACCOUNTS)]
             ask = pb.ToolRef(name="whoami", policy=pb.TOOL_POLICY_ASK)
             helper = {"name": "helper", "agent": {"tools": [{"name": "effect"}], "max_steps": 3}}
@@ -80,8 +86,8 @@ class Load:
             async with asyncio.TaskGroup() as group:
                 watching = self._watch(client, session.id, random.Random(chance.random()))
                 watcher = group.create_task(watching)
-                for _ in range(chance.randint(1, 8)):
-                    if self.started < self.turns:
+                for number in range(chance.randint(1, 8)):
+                    if number == 0 or self._take_turn():
                         await self._turn(session, chance)
                 await self._finish(session)
                 watcher.cancel()
@@ -114,7 +120,6 @@ class Load:
                 return run
 
     async def _turn(self, session, chance):
-        self.started += 1
         run = await self._start(session)
         meddling = chance.choice([None] * 7 + ["cancel", "steer", "steer"])
         after = chance.randrange(3, 9)

@@ -45,7 +45,7 @@ class PostgresProxy:
     async def _pump(self, reader, writer, client):
         is_open = False
         with suppress(OSError), closing(writer):
-            while data := await reader.read(2**16):
+            while (data := await reader.read(2**16)) and not writer.is_closing():
                 writer.write(data)
                 is_commit = b"COMMIT\0" in data or (PROGRESS in data and not is_open)
                 is_open = b"BEGIN;" in data or (
