@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
+from itertools import chain
 
 from support.chaos import PLENTY, Faults, Load
 from support.deployment import model
@@ -70,6 +71,7 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
                 group.create_task(load.run()),
                 group.create_task(faults.run(load, max(turns // 20, 10))),
             )
+            await run_until_all_has_happened(load)
             for helper in helpers:
                 helper.cancel()
         proxy.commits_to_lose = 0
@@ -91,6 +93,16 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
         f"{proxy.commits_lost} commits unacknowledged; {len(audits)} audits meanwhile; "
         f"model calls {dict(calls)}; {dict(done)}"
     )
+
+
+async def run_until_all_has_happened(load):
+    """Timing decides which turn gets which reply, so a short run can lack a rare event."""
+    for _ in range(5):
+        received = chain.from_iterable(load.received.values())
+        if {kind for event in received for kind in happenings(event)} >= set(EXPECTED):
+            return
+        load.turns += 40
+        await load.run()
 
 
 async def audit_meanwhile(app, audits):

@@ -21,7 +21,7 @@ PROVIDER_FAULTS = ["server_error", "overloaded", "rate_limit", "drop", "end", "g
 
 class Load:
     def __init__(self, app, clients, seed, turns):
-        self.app, self.clients, self.seed, self.turns = app, clients, seed, turns
+        self.app, self.clients, self.turns = app, clients, turns
         self.effects = app.folder / "effects"
         self.started, self.ended = 0, 0
         self.provider_faults = 0
@@ -32,6 +32,7 @@ class Load:
         # By session: what its watcher received, over all of its reconnections.
         self.received = {}
         self._model = random.Random(f"{seed} model")
+        self._lanes = [random.Random(f"{seed} lane {lane}") for lane in range(WIDTH)]
 
     def respond(self, request):
         chance = self._model
@@ -56,8 +57,8 @@ class Load:
 
     async def run(self):
         async with asyncio.TaskGroup() as group:
-            for lane in range(WIDTH):
-                group.create_task(self._lane(random.Random(f"{self.seed} lane {lane}")))
+            for chance in self._lanes:
+                group.create_task(self._lane(chance))
 
     def _take_turn(self):
         """Counted at once, so that no other lane takes it while its session is being made."""
