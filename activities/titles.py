@@ -6,13 +6,14 @@ from contextlib import suppress
 from ..contracts.errors import NotFound
 from ..contracts.history import Step, Text, UserMessage
 from ..contracts.models import Model, Reply
+from ..contracts.money import Report, Usage
 from ..contracts.text import head_and_tail, one_line
-from ..db.admission import Admitted, admit_aside
+from ..db.admission import Admitted, Ask, admit_aside
 from ..db.database import OUTAGES
 from ..db.fence import Superseded
 from ..db.rows import TurnRow
 from ..db.sessions import offer_title
-from ..db.settlement import CallOutcome, settle
+from ..db.settlement import CallOutcome, ModelCall, settle
 from ..db.transaction import Transaction, transaction
 from .model_calls import LiveCall, single_prompt
 from .turn import ClaimedTurn
@@ -38,15 +39,8 @@ async def _write_title(turn: ClaimedTurn, model: Model) -> None:
     request, ask = single_prompt(
         "title", model, provider, _INSTRUCTIONS, opening or "An image.", cap
     )
-
-    async def admit(tx: Transaction, row: TurnRow) -> Admitted | None:
-        session = tx.session_of(row)
-        admitted = await admit_aside(tx, row, ask) if session.wants_title else None
-        session.wants_title &= not admitted
-        return admitted
-
-    with suppress(Superseded, NotFound):
-        if not (admitted := await turn.write("title admission", admit)):
+    with suppress(NotFound):
+        if not (admitted := await _admit(turn, ask)):
             return
         with LiveCall(turn, admitted, request) as call:
             with suppress(asyncio.CancelledError):
@@ -54,16 +48,37 @@ async def _write_title(turn: ClaimedTurn, model: Model) -> None:
             reply = call.result if isinstance(call.result, Reply) else None
             title = one_line(Step("", "", reply.blocks).text if reply else "", 60).strip("\"'*# ")
             outcome: CallOutcome = "completed" if reply else "failed" if call.result else "lost"
-            await _record(turn, call, outcome, title)
+            await _record(turn, admitted.call, outcome, call.report, title)
 
 
-async def _record(turn: ClaimedTurn, call: LiveCall, outcome: CallOutcome, title: str) -> None:
+async def _admit(turn: ClaimedTurn, ask: Ask) -> Admitted | None:
+    tried: list[ModelCall] = []
+
+    async def admit(tx: Transaction, row: TurnRow) -> Admitted | None:
+        session = tx.session_of(row)
+        admitted = await admit_aside(tx, row, ask) if session.wants_title else None
+        if admitted:
+            session.wants_title = False
+            tried.append(admitted.call)
+        return admitted
+
+    with suppress(Superseded, *OUTAGES):
+        return await turn.write("title admission", admit)
+    # A try may have committed unacknowledged, and a successor settles only the turn's own call.
+    for call in tried:
+        await _record(turn, call, "lost", Report(Usage()))
+    return None
+
+
+async def _record(
+    turn: ClaimedTurn, call: ModelCall, outcome: CallOutcome, report: Report, title: str = ""
+) -> None:
     """This may outlast the turn, so it is not the attempt's write. A repeat does nothing."""
     while True:
         with suppress(*OUTAGES):
             async with transaction(turn.services.database) as tx:
                 row = await tx.turn(turn.row.id)
-                if await settle(tx, row, call.admitted.call, outcome, call.report) and title:
+                if await settle(tx, row, call, outcome, report) and title:
                     await offer_title(tx, row, title)
             return
         await asyncio.sleep(1)

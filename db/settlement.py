@@ -18,6 +18,7 @@ from .transaction import Transaction, transaction
 # The account pays for a call whose result it got, and for one that was cut short on its behalf.
 CallOutcome = Literal["completed", "cut", "failed", "lost"]
 _CHARGED = ("completed", "cut")
+_IS_OPEN = "SELECT settle_time IS NULL FROM model_calls WHERE id = $1"
 _CLOSE_CALL = """closed AS (
     UPDATE model_calls SET settle_time = $2, awaits_correction = $3 FROM allowed WHERE id = $1)"""
 
@@ -65,11 +66,11 @@ async def find_call(reader: Reader, call_id: str) -> ModelCall:
 async def settle(
     tx: Transaction, turn: TurnRow, call: ModelCall, outcome: CallOutcome, report: Report
 ) -> bool:
-    """Returns False if the call had been settled already."""
+    """Returns False if the call is not open: it has been settled, or was never committed."""
     session, terms = tx.session_of(turn), call.terms
     if session.open_call_id == call.id:
         session.open_call_id = turn.progress.calling = None
-    elif await tx.connection.fetchval("SELECT settle_time FROM model_calls WHERE id = $1", call.id):
+    elif not await tx.connection.fetchval(_IS_OPEN, call.id):
         return False
     await tx.change(_CLOSE_CALL, call.id, tx.now, report.estimated)
     bill = pricing.bill(terms.tariff, report.usage, report.service_tier)

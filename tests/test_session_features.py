@@ -1,12 +1,17 @@
 """Notes, titles, deletion and retention."""
 
+import asyncio
 import json
+from contextlib import asynccontextmanager, suppress
+
+import pytest
 
 from support.tools import picture
 from support.waiting import refused, seen, until
 from turngate.artifacts.bucket import key_of
 from turngate.client import Image, pb
 from turngate.contracts import limits
+from turngate.db import fence
 from turngate.testing import Call, Fault, Gate, Reply, Tokens
 
 MEMORY = [{"name": "memory_read"}, {"name": "memory_write"}]
@@ -95,6 +100,41 @@ async def test_a_title_is_billed_and_never_delays_or_fails_its_turn_or_replaces_
     session = await titled(app, Fault("server_error"))
     await title_records(app, 3)
     assert (await session.get()).title == ""
+
+
+@pytest.mark.parametrize("is_committed", [True, False])
+@pytest.mark.parametrize("then", ["is superseded", "gives up"])
+async def test_a_title_whose_admission_is_in_doubt_keeps_no_hold(
+    app, monkeypatch, is_committed, then
+):
+    transaction, titling = fence.transaction, asyncio.Future()
+
+    @asynccontextmanager
+    async def unacknowledged(database):
+        is_hit = asyncio.current_task().get_name() == "title" and not titling.done()
+        with suppress(InterruptedError):
+            async with transaction(database) as tx:
+                yield tx
+                if is_hit and not is_committed:
+                    raise InterruptedError
+        if is_hit:
+            if then == "is superseded":
+                [[turn_id]] = await app.sql("SELECT id FROM turns")
+                await app.call("CancelTurn", turn_id=turn_id)
+            titling.set_result(asyncio.current_task())
+            raise ConnectionResetError
+
+    monkeypatch.setattr(fence, "transaction", unacknowledged)
+    if then == "gives up":
+        monkeypatch.setattr(fence, "PATIENCE_SECONDS", 0)
+    app.sim.script(Reply("Answer", gate=(gate := Gate())))
+    run = await (await app.client.create_session(generate_title=True)).start("Plan a trip")
+    await asyncio.wait([await titling])
+    gate.open()
+    await run.wait()
+    assert await app.sql("SELECT open_calls, held_micros FROM accounts") == [(0, 0)]
+    titles = [(r.outcome, r.cost_micros) for r in await app.usage() if r.purpose == "title"]
+    assert titles == [("lost", 0)] * is_committed
 
 
 async def test_deleting_a_session_removes_its_content_and_artifacts_and_keeps_the_ledger(app):
