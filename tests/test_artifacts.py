@@ -1,10 +1,8 @@
 """Screenshots and long output in S3."""
 
-import asyncio
 import hashlib
 import io
 import re
-from threading import Barrier
 
 import aiohttp
 import psutil
@@ -227,17 +225,17 @@ async def test_the_scheduled_sweep_collects_what_crashes_leave_but_never_an_uplo
     assert not await bucket.exists(key_of("acme", "reserved"))
 
 
-async def test_two_migrations_that_both_find_no_bucket_both_succeed(app):
+async def test_a_migration_succeeds_when_another_creates_the_bucket_just_before_it(app):
     def named(name):
         return Bucket(app.settings.model_copy(update={"s3_bucket": name}))
 
-    bucket, both_looked = named(app.name.replace("_", "-")), Barrier(2, timeout=60)
+    bucket = named(app.name.replace("_", "-"))
 
-    def meet(**_):
-        both_looked.wait()
+    def come_first(**_):
+        named(bucket.name)._client.create_bucket(Bucket=bucket.name)
 
-    bucket._client.meta.events.register("before-call.s3.CreateBucket", meet)
-    await asyncio.gather(bucket.create_if_missing(), bucket.create_if_missing())
+    bucket._client.meta.events.register("before-call.s3.CreateBucket", come_first)
+    await bucket.create_if_missing()
     await bucket.check()
     with pytest.raises(StorageUnavailable, match="InvalidBucketName"):
         await named("Not_A_Name").create_if_missing()
