@@ -13,7 +13,7 @@ from ..db.database import OUTAGES
 from ..db.fence import Superseded
 from ..db.rows import TurnRow
 from ..db.sessions import offer_title
-from ..db.settlement import CallOutcome, ModelCall, settle
+from ..db.settlement import CallOutcome, ModelCall, correct, settle
 from ..db.transaction import Transaction, transaction
 from .model_calls import LiveCall, single_prompt
 from .turn import ClaimedTurn
@@ -39,16 +39,15 @@ async def _write_title(turn: ClaimedTurn, model: Model) -> None:
     request, ask = single_prompt(
         "title", model, provider, _INSTRUCTIONS, opening or "An image.", cap
     )
-    with suppress(NotFound):
-        if not (admitted := await _admit(turn, ask)):
-            return
-        with LiveCall(turn, admitted, request) as call:
-            with suppress(asyncio.CancelledError):
-                await call.send()
-            reply = call.result if isinstance(call.result, Reply) else None
-            title = one_line(Step("", "", reply.blocks).text if reply else "", 60).strip("\"'*# ")
-            outcome: CallOutcome = "completed" if reply else "failed" if call.result else "lost"
-            await _record(turn, admitted.call, outcome, call.report, title)
+    if not (admitted := await _admit(turn, ask)):
+        return
+    with LiveCall(turn, admitted, request) as call:
+        with suppress(asyncio.CancelledError):
+            await call.send()
+        reply = call.result if isinstance(call.result, Reply) else None
+        title = one_line(Step("", "", reply.blocks).text if reply else "", 60).strip("\"'*# ")
+        outcome: CallOutcome = "completed" if reply else "failed" if call.result else "lost"
+        await _record(turn, admitted.call, outcome, call.report, title)
 
 
 async def _admit(turn: ClaimedTurn, ask: Ask) -> Admitted | None:
@@ -74,11 +73,16 @@ async def _record(
     turn: ClaimedTurn, call: ModelCall, outcome: CallOutcome, report: Report, title: str = ""
 ) -> None:
     """This may outlast the turn, so it is not the attempt's write. A repeat does nothing."""
+    database = turn.services.database
     while True:
         with suppress(*OUTAGES):
-            async with transaction(turn.services.database) as tx:
-                row = await tx.turn(turn.row.id)
-                if await settle(tx, row, call, outcome, report) and title:
-                    await offer_title(tx, row, title)
+            with suppress(NotFound):
+                async with transaction(database) as tx:
+                    row = await tx.turn(turn.row.id)
+                    if await settle(tx, row, call, outcome, report) and title:
+                        await offer_title(tx, row, title)
+            # A deletion or the reconciler may have settled it first, by estimate.
+            if not report.estimated:
+                await correct(database, call, report)
             return
         await asyncio.sleep(1)

@@ -102,6 +102,17 @@ async def test_a_title_is_billed_and_never_delays_or_fails_its_turn_or_replaces_
     assert (await session.get()).title == ""
 
 
+async def test_a_title_that_was_settled_by_estimate_is_corrected(app):
+    session = await titled(app, Reply("A trip", gate=(gate := Gate()), usage=Tokens(30, 2)))
+    await gate.reached()
+    await app.call("DeleteSession", session_id=session.id)
+    gate.open()
+    [correction] = await until(lambda: app.billing("usage_corrected"))
+    [record] = [r for r in await app.usage() if r.purpose == "title"]
+    assert (record.estimated, record.model_call_id) == (True, correction.model_call_id)
+    assert correction.cost_micros == 30 + 5 * 2
+
+
 @pytest.mark.parametrize("is_committed", [True, False])
 @pytest.mark.parametrize("then", ["is superseded", "gives up"])
 async def test_a_title_whose_admission_is_in_doubt_keeps_no_hold(
