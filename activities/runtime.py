@@ -7,7 +7,8 @@ from ..contracts.errors import SetupError
 from ..contracts.models import ProviderFailure
 from ..contracts.settings import secret_from
 from ..providers.catalog import Catalog
-from ..providers.provider import Provider, Unconfigured, http_client
+from ..providers.http import http_client
+from ..providers.provider import Provider, Unconfigured
 from ..tools.functions import load_functions
 from ..tools.hook_runner import Hooks
 from ..tools.mcp_pool import load_sdk

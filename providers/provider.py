@@ -28,16 +28,6 @@ _FALLBACK_WINDOW = 8192
 _RELEARN_SECONDS = 300
 
 
-def http_client() -> aiohttp.ClientSession:
-    """The one client of a process. It has no timeouts, because the watchdog has them."""
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        headers={"user-agent": "turngate"},
-    )
-
-
 class Provider:
     def __init__(self, config: ProviderConfig, folder: Path, http: aiohttp.ClientSession) -> None:
         self.config = config

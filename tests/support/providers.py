@@ -14,7 +14,8 @@ from turngate.contracts.history import Text, ToolOutput, UserMessage
 from turngate.contracts.models import Model, ModelRequest, ProviderFailure, ToolSpec
 from turngate.contracts.money import Tariff
 from turngate.providers.exchange import Exchange
-from turngate.providers.provider import Provider, http_client
+from turngate.providers.http import http_client
+from turngate.providers.provider import Provider
 from turngate.testing import Simulator
 
 APIS = ["openai-chat", "openai-responses", "anthropic"]
