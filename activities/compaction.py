@@ -30,7 +30,7 @@ async def compact(turn: ClaimedTurn, prompter: Prompter, trigger: Trigger) -> No
     plan = compaction.split(
         turn.context, turn.row.id, room - fullness.fixed, fullness.max_images, density
     )
-    job = _Job(turn, trigger, fullness, plan)
+    job = _Job(turn, trigger, fullness, plan, density)
     can_help = compaction.can_help(
         turn.context, turn.row.id, fullness.window - fullness.fixed, fullness.max_images
     )
@@ -43,10 +43,14 @@ async def compact(turn: ClaimedTurn, prompter: Prompter, trigger: Trigger) -> No
     cap = min(
         model.max_output_tokens, max(plan.summary_tokens, compaction.LEAST_SUMMARY_CAP), window // 4
     )
-    text = compaction.transcript(
-        turn.context, plan, int(0.8 * (window - cap)), tries.summary_shrinks
-    )
     instructions = compaction.instructions(min(plan.summary_tokens, cap))
+    text_room, shrinks = int(0.8 * (window - cap)), tries.summary_shrinks
+    accepted = retries.accepted_tokens(turn.session.context, turn.model)
+    if shrinks and tries.overflow_guess == "open" and accepted:
+        # The rejection may have another cause, so at first only what is not known to fit is cut.
+        known_room = int(0.95 * accepted / density) - sizes.tokens(len(instructions))
+        text_room, shrinks = min(text_room, known_room), shrinks - 1
+    text = compaction.transcript(turn.context, plan, text_room, shrinks)
     request, ask = single_prompt("compaction", model, provider, instructions, text, cap)
     with telemetry.span("admission"):
         admitted = await turn.write(
@@ -59,7 +63,7 @@ async def compact(turn: ClaimedTurn, prompter: Prompter, trigger: Trigger) -> No
                 outcome: CallOutcome = "cut" if call.is_cut_by_budget else "completed"
                 await call.commit(outcome, partial(job.replied, call, call.result))
             elif call.result:
-                await call.commit("failed", partial(job.failed, call, call.result))
+                await call.commit(call.failed_outcome, partial(job.failed, call, call.result))
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +72,8 @@ class _Job:
     trigger: Trigger
     fullness: Fullness
     plan: compaction.Split
+    # The provider's count of the context over our estimate of it.
+    density: float
 
     def replied(self, call: LiveCall, reply: Reply, tx: Transaction, row: TurnRow) -> None:
         summary = compaction.usable_summary(reply)
@@ -81,8 +87,10 @@ class _Job:
     def failed(
         self, call: LiveCall, failure: ProviderFailure, tx: Transaction, row: TurnRow
     ) -> None:
-        progress = row.progress
-        if retries.after_summary_failure(progress, failure, call.clock(tx)):
+        turn, progress = self.turn, row.progress
+        tokens = int(call.admitted.call.terms.expected.prompt_tokens * self.density)
+        is_larger = retries.outgrew(tx.session_of(row).context, turn.model, tokens, turn.context)
+        if retries.after_summary_failure(progress, failure, call.clock(tx), is_larger=is_larger):
             return
         is_outage = failure.kind not in (FailureClass.OVERFLOW, FailureClass.REJECTED)
         if is_outage and self.trigger != "overflow" and not progress.missed_summary:
@@ -119,8 +127,9 @@ class _Job:
 
     def _elide(self, tx: Transaction, row: TurnRow) -> None:
         summary = compaction.elision(self.turn.context, self.plan)
-        # Steps are given up without a summary only to make room that is needed.
-        if self._is_smaller(summary) and (self.trigger != "request" or self.fullness.is_full):
+        # Steps are given up without a summary only to make room that is known to be needed.
+        is_optional = self.trigger == "request" or row.progress.retries.overflow_guess == "open"
+        if self._is_smaller(summary) and (not is_optional or self.fullness.is_full):
             self._install(tx, row, summary, elided=True)
         else:
             self._leave(tx, row)

@@ -10,8 +10,16 @@ from opentelemetry.trace import SpanKind
 
 from ..contracts import messages, telemetry
 from ..contracts.history import Step, Text, UserMessage
-from ..contracts.models import Delta, Finish, Model, ModelRequest, ProviderFailure, Reply
-from ..contracts.money import METERS, Report, Usage
+from ..contracts.models import (
+    Delta,
+    FailureClass,
+    Finish,
+    Model,
+    ModelRequest,
+    ProviderFailure,
+    Reply,
+)
+from ..contracts.money import TOKEN_METERS, Report, Usage
 from ..contracts.text import byte_size
 from ..contracts.turns import Progress, Purpose
 from ..db import settlement
@@ -19,6 +27,7 @@ from ..db.admission import Admitted, Ask
 from ..db.fence import Superseded
 from ..db.rows import TurnRow
 from ..db.transaction import Transaction
+from ..providers import provider_tools
 from ..providers.pacing import Rest
 from ..providers.provider import Provider
 from ..rules import sizes
@@ -38,8 +47,9 @@ def single_prompt(
         reasoning_effort=model.reasoning_effort,
     )
     size = byte_size(instructions + text)
-    expected, bound = Usage(sizes.tokens(size)), Usage(size + 2 * sizes.TEMPLATE_TOKENS)
-    return request, Ask(purpose, model, provider.config, expected, bound, cap)
+    most = size + 2 * sizes.TEMPLATE_TOKENS + sizes.template_tokens(model)
+    bound = provider_tools.bound(provider.config, request, most, model.context_window)
+    return request, Ask(purpose, model, provider.config, Usage(sizes.tokens(size)), bound, cap)
 
 
 class LiveCall:
@@ -87,13 +97,24 @@ class LiveCall:
                 telemetry.fail(span, failure.kind)
             if span.is_recording():
                 self._describe()
+        await self._price_other_models()
         is_failed = isinstance(self.result, ProviderFailure)
         result = self.result.kind if isinstance(self.result, ProviderFailure) else "completed"
         telemetry.model_calls.add(1, labels | {"result": result})
         if not is_failed and (report := self.result.report):
-            for meter in METERS:
-                if meter.endswith("_tokens") and (count := getattr(report.usage, meter)):
+            for meter in TOKEN_METERS:
+                if count := getattr(report.usage, meter):
                     telemetry.tokens.add(count, labels | {"meter": meter})
+
+    async def _price_other_models(self) -> None:
+        result, catalog = self.result, self._turn.runtime.catalog
+        if not (result and result.report and any(run.model for run in result.report.passes)):
+            return
+        report = await asyncio.to_thread(catalog.priced, self._request.model, result.report)
+        if isinstance(result, Reply):
+            self.result = replace(result, report=report)
+        else:
+            result.report = report
 
     def _describe(self) -> None:
         report = self.report
@@ -122,10 +143,18 @@ class LiveCall:
         if result and result.report:
             return result.report
         if isinstance(result, Reply):
-            return call.estimate(result.output_bytes, result.response_id, result.prompt_usage)
+            estimate = call.estimate(result.output_bytes, result.response_id, result.prompt_usage)
+            return replace(estimate, uses=result.uses)
         if result and result.refused:
             return Report(Usage())
         return call.estimate(self._streamed_bytes, prompt=result.prompt_usage if result else None)
+
+    @property
+    def failed_outcome(self) -> settlement.CallOutcome:
+        """A model's slip that the provider has billed is a reply like any other, if a useless one."""
+        failure = self.result
+        is_slip = isinstance(failure, ProviderFailure) and failure.kind is FailureClass.MALFORMED
+        return "completed" if is_slip and failure and failure.report else "failed"
 
     @property
     def is_cut_by_budget(self) -> bool:

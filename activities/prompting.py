@@ -3,22 +3,19 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from functools import partial
 
 from ..contracts import pb
 from ..contracts.models import Model, ModelRequest
-from ..contracts.money import Usage
+from ..contracts.money import Bound
 from ..contracts.text import byte_size
 from ..contracts.turns import ContextState
 from ..db.admission import Ask, Shown
-from ..providers.catalog import meter_of
+from ..providers import provider_tools
 from ..providers.provider import Provider
 from ..rules import compaction, images, prompts, sizes
 from .image_supply import ImageSupply, Routed
 from .turn import ClaimedTurn
-
-# What a hold allows for a provider-run tool that sets no `max_uses`, and for each use's results.
-_PROVIDER_TOOL_USES = 5
-_TOKENS_PER_USE = 8_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,20 +138,22 @@ class Prompter:
             carry=progress.carry,
         )
         shown = Shown(state.start, turn.session.last_position, view, tuple(t.name for t in tools))
-        bound = _bound(request, fullness)
+        bound = self._bound(request, fullness)
         ask = Ask(
             *("step", model, provider.config, fullness.size.expected, bound),
             *(request.max_output_tokens, request.service_tier, shown),
         )
         return Prompt(request, ask, routes, state, view.base, prefix)
 
-
-def _bound(request: ModelRequest, fullness: Fullness) -> Usage:
-    """No prompt is billed for more than the window, but each provider-run tool adds to that."""
-    unusual_images = max(len(request.images) - fullness.max_images, 0)
-    tokens = fullness.size.bound_tokens + unusual_images * sizes.IMAGE_TOKEN_ALLOWANCE
-    bound = Usage(min(tokens, max(fullness.window, fullness.size.tokens)))
-    for tool in request.provider_tools:
-        uses, meter = tool.get("max_uses", _PROVIDER_TOOL_USES), meter_of(tool)
-        bound += Usage(uses * _TOKENS_PER_USE, **({meter: uses} if meter else {}))
-    return bound
+    def _bound(self, request: ModelRequest, fullness: Fullness) -> Bound:
+        """No prompt is billed for more than the window, but provider-run tools add to that."""
+        unusual_images = max(len(request.images) - fullness.max_images, 0)
+        tokens = fullness.size.bound_tokens + unusual_images * sizes.IMAGE_TOKEN_ALLOWANCE
+        tokens += sizes.template_tokens(request.model)
+        return provider_tools.bound(
+            self.provider_of(request.model).config,
+            request,
+            min(tokens, max(fullness.window, fullness.size.tokens)),
+            fullness.window,
+            partial(self._turn.runtime.catalog.price_of, request.model),
+        )

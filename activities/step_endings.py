@@ -30,7 +30,7 @@ class StepEnding:
     async def commit(self) -> None:
         call, result = self.call, self.call.result
         if isinstance(result, ProviderFailure):
-            await call.commit("failed", partial(self._failed, result))
+            await call.commit(call.failed_outcome, partial(self._failed, result))
         elif result is None or self.verdicts.cut or self.verdicts.stop:
             await call.commit("cut", self._cut_by_hook)
         elif call.is_cut_by_budget:
@@ -51,7 +51,8 @@ class StepEnding:
         return (*map(named, with_usable_ids(reply.blocks, turn.context)), *images)
 
     def _discard(self, tx: Transaction, row: TurnRow, reason: str) -> None:
-        if tx.session_of(row).delta_count:
+        """Whether or not a delta has been stored yet, so that the events do not depend on timing."""
+        if self.stream.has_begun:
             discarded = pb.OutputDiscarded(model_call_id=self.call.id, reason=reason)
             tx.emit(row, pb.Event(output_discarded=discarded))
 
@@ -61,7 +62,10 @@ class StepEnding:
         state = tx.session_of(row).context
         more = prompts.more_caution(state, progress.retries.caution, turn.context, row.id)
         models, clock = len(turn.frozen.plan.models), self.call.clock(tx)
-        retries.after_step_failure(progress, failure, clock, models=models, more_caution=more)
+        is_larger = retries.outgrew(state, turn.model, self.fullness.size.tokens, turn.context)
+        retries.after_step_failure(
+            progress, failure, clock, models=models, more_caution=more, is_larger=is_larger
+        )
         self.verdicts.apply(progress)
 
     def _cut_by_hook(self, tx: Transaction, row: TurnRow) -> None:
@@ -78,9 +82,10 @@ class StepEnding:
         turn, prompt, report = self.turn, self.prompt, self.call.report
         state = tx.session_of(row).context
         state.plain_before, state.withheld = prompt.state.plain_before, prompt.state.withheld
+        state.accepted = (turn.model.origin, self.fullness.size.tokens)
         # Provider-run tools make the count a sum over several passes, and no measure of the context.
         has_count = not report.estimated and report.usage.prompt_tokens > 0
-        is_measured = has_count and not steps.ran_provider_tools(reply)
+        is_measured = has_count and not steps.ran_provider_tools(reply, report)
         used = (
             report if is_measured else self.call.admitted.call.estimate(reply.output_bytes)
         ).usage

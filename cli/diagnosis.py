@@ -7,12 +7,13 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import aiohttp
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.service import RPCError
 
-from ..activities.runtime import Runtimes
+from ..activities.runtime import Runtime, Runtimes
 from ..api.server import admin_key
 from ..artifacts.bucket import Bucket, StorageUnavailable
 from ..contracts.config import Config, load_config
@@ -25,6 +26,11 @@ from ..providers.catalog import Catalog
 from ..tools.mcp_connection import Connection
 from ..tools.tool import Unreachable
 from ..wakes import connection
+from .model_trials import Trial
+from .terminal import dollars
+
+# How a proxy says that it wants credentials, or could not reach the host.
+_PROXY_FAILURES = (407, 502, 504)
 
 
 async def _postgres(settings: Settings) -> str:
@@ -79,20 +85,20 @@ async def _admin_key(settings: Settings) -> str:
     return "it is set"
 
 
-async def _provider(name: str, base_url: str) -> str:
-    url = urlsplit(base_url)
-    port = url.port or (443 if url.scheme == "https" else 80)
+async def _provider(http: aiohttp.ClientSession, name: str, base_url: str) -> str:
+    """Through the workers' own client, and so through their proxy."""
+    host = urlsplit(base_url).netloc.rpartition("@")[2]
     try:
-        _, writer = await asyncio.wait_for(
-            asyncio.open_connection(url.hostname, port, ssl=url.scheme == "https"), 5
-        )
-    except OSError as error:
-        raise SetupError(
-            f"cannot connect to {url.hostname}:{port} ({type(error).__name__}); "
-            f"check providers.{name}.base_url"
-        ) from None
-    writer.close()
-    return f"{url.hostname}:{port} takes connections"
+        async with asyncio.timeout(10), http.head(base_url, allow_redirects=False) as response:
+            status = response.status
+    except (aiohttp.ClientError, OSError) as error:
+        problem = type(error).__name__
+    else:
+        if status not in _PROXY_FAILURES:
+            return f"{host} takes connections"
+        problem = f"status {status}"
+    fix = f"check providers.{name}.base_url and the proxy variables"
+    raise SetupError(f"cannot connect to {host} ({problem}); {fix}")
 
 
 async def _mcp(name: str, config: Config) -> str:
@@ -108,18 +114,35 @@ async def _mcp(name: str, config: Config) -> str:
         await asyncio.gather(server.task, return_exceptions=True)
 
 
-async def _diagnose(settings: Settings, path: Path | None) -> bool:
+def _model_names(runtime: Runtime) -> list[str]:
+    config = runtime.config
+    names = [*config.models, config.default_model, config.title_model]
+    return list(dict.fromkeys(filter(None, names)))
+
+
+async def _no_models() -> str:
+    raise SetupError("none is configured; set `default_model`, or add a [models] table")
+
+
+async def _diagnose(
+    settings: Settings, path: Path | None, runtimes: Runtimes, with_models: bool
+) -> bool:
     checks: list[tuple[str, Callable[[], Awaitable[str]]]] = []
+    trials: list[Trial] = []
 
     async def configuration() -> str:
         config = load_config(path)
-        async with aclosing(Runtimes()) as runtimes:
-            runtimes.prepare(config, Catalog(config))
+        runtimes.use(runtime := runtimes.prepare(config, Catalog(config)))
         checks.extend(
-            (f"provider {n}", partial(_provider, n, p.base_url))
-            for n, p in config.providers.items()
+            (f"provider {name}", partial(_provider, runtimes.http, name, provider.base_url))
+            for name, provider in config.providers.items()
         )
         checks.extend((f"MCP server {name}", partial(_mcp, name, config)) for name in config.mcp)
+        for name in _model_names(runtime) if with_models else ():
+            trials.append(Trial(runtime, name))
+            checks.append((f"model {name}", trials[-1].run))
+        if with_models and not trials:
+            checks.append(("models", _no_models))
         return f"{len(config.models)} models; its keys, tools, hooks and sinks load"
 
     checks += [("configuration", configuration), ("admin key", partial(_admin_key, settings))]
@@ -134,9 +157,16 @@ async def _diagnose(settings: Settings, path: Path | None) -> bool:
         except (SetupError, RPCError) as error:
             print(f"FAIL  {name}: {error}", flush=True)
             is_well = False
+    if trials:
+        print(f"The model calls cost {dollars(sum(trial.cost_micros for trial in trials))} in all.")
     return is_well
 
 
-def doctor(path: Path | None) -> int:
+def doctor(path: Path | None, with_models: bool) -> int:
     settings = load_settings()
-    return int(not asyncio.run(_diagnose(settings, path or settings.config)))
+
+    async def diagnose() -> bool:
+        async with aclosing(Runtimes()) as runtimes:
+            return await _diagnose(settings, path or settings.config, runtimes, with_models)
+
+    return int(not asyncio.run(diagnose()))

@@ -147,11 +147,19 @@ def audit() -> None:
 
 
 @app.command()
-def doctor(config: ConfigFile = None) -> None:
+def doctor(
+    config: ConfigFile = None,
+    models: Annotated[
+        bool,
+        typer.Option(
+            "--models", help="Also make a real tool round trip on each model. It costs a little."
+        ),
+    ] = False,
+) -> None:
     """Check each dependency, and say how to fix it."""
     from . import diagnosis
 
-    raise typer.Exit(diagnosis.doctor(config))
+    raise typer.Exit(diagnosis.doctor(config, models))
 
 
 app.command()(billing_commands.usage)

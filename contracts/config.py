@@ -20,8 +20,20 @@ from .errors import SetupError
 
 Policy = Literal["allow", "ask", "deny"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Api = Literal["openai-chat", "openai-responses", "openai-completions", "anthropic"]
 Dialect = Literal[
-    "generic", "openai", "vllm", "llama.cpp", "ollama", "deepseek", "gemini", "openrouter"
+    "generic",
+    "openai",
+    "azure",
+    "deepseek",
+    "gemini",
+    "groq",
+    "mistral",
+    "openrouter",
+    "xai",
+    "vllm",
+    "llama.cpp",
+    "ollama",
 ]
 Seconds = Annotated[float, Field(gt=0, le=10 * 365 * 86400)]
 Dollars = Annotated[Decimal, Field(ge=0, le=10**6)]
@@ -36,12 +48,12 @@ class Section(BaseModel):
 
 
 class ProviderConfig(Section):
-    api: Literal["openai-chat", "openai-responses", "anthropic"]
+    api: Api
     """The wire protocol."""
     base_url: Url
     """Up to and including the version, such as `https://api.openai.com/v1`."""
     dialect: Dialect | None = None
-    """Whose Chat Completions these are. Vendors' own hosts are recognised; others are `generic`."""
+    """Whose server this is. Vendors' own hosts are recognised; others are `generic`."""
     catalog: str | None = None
     """The provider's id in genai-prices, where `base_url` does not tell."""
     api_key_env: Names = []
@@ -62,11 +74,11 @@ class ProviderConfig(Section):
     """The most that the provider's WebSocket can do; `transport` is narrowed to it."""
     websocket_cooldown_seconds: Seconds = 300
     """How long `auto` stays on SSE after a socket has failed."""
-    first_frame_seconds: Seconds = 60
-    """The wait for the first frame that is not a keep-alive."""
-    idle_seconds: Seconds = 300
+    first_frame_seconds: Seconds = 600
+    """The wait for the first frame that is not a keep-alive. A model may think in silence."""
+    idle_seconds: Seconds = 600
     """The wait for any bytes at all."""
-    progress_seconds: Seconds = 300
+    progress_seconds: Seconds = 600
     """The wait for a frame that is not a keep-alive."""
     settle_seconds: Seconds = 30
     """Silence after complete tool calls, after which the step is taken as finished."""
@@ -87,20 +99,35 @@ class ProviderConfig(Section):
 
 
 class PriceConfig(Section):
-    input: Dollars
-    """Dollars per million tokens, like the other token rates."""
-    output: Dollars
-    """Reasoning tokens included."""
+    input: Dollars | None = None
+    """Dollars per million tokens, like the other token rates. The default is the catalog's."""
+    output: Dollars | None = None
+    """Reasoning tokens included. Required beside `input`."""
     cache_read: Dollars | None = None
     """The default is `input`."""
     cache_write: Dollars | None = None
     """The default is `input`."""
     cache_write_1h: Dollars | None = None
-    """The default is `cache_write`."""
+    """For entries that are kept an hour or longer. The default is `cache_write`."""
+    request: Dollars | None = None
+    """Dollars per call, where the vendor charges that beside tokens."""
     web_search: Dollars | None = None
-    """Dollars per search. Required if the model offers web search."""
+    """Dollars per search."""
+    file_search: Dollars | None = None
+    """Dollars per search."""
+    code_execution: Dollars | None = None
+    """Dollars per container that a call uses, or per run where the vendor names no container."""
     generated_image: Dollars | None = None
-    """Dollars per image. Required if the model offers image generation."""
+    """Dollars per image."""
+    other_tools: dict[str, Dollars] = {}
+    """Dollars per use of any other provider-run tool, by its `type` without a date."""
+
+    @model_validator(mode="after")
+    def _has_whole_token_rates(self) -> Self:
+        rates = (self.input, self.output, self.cache_read, self.cache_write, self.cache_write_1h)
+        if None in (self.input, self.output) and any(rate is not None for rate in rates):
+            raise ValueError("token rates need both `input` and `output`")
+        return self
 
 
 class OpenModelProfile(Section):
@@ -128,9 +155,9 @@ class ModelConfig(Section):
     max_output_tokens: PositiveInt | None = None
     """The default is 8,192, or a quarter of a smaller window."""
     images: bool = True
-    """Whether it takes images."""
+    """Whether it takes images. No raw prompt does."""
     sampling: bool | None = None
-    """Whether it takes `temperature` and `top_p`. By default, not at OpenAI or Anthropic."""
+    """Whether it takes `temperature` and `top_p`. By default, not Claude or OpenAI's reasoning models."""
     reasoning_effort: Effort | None = None
     """For agents that set none."""
     native_output_schema: bool = False
@@ -148,7 +175,13 @@ class ModelConfig(Section):
     extra_body: dict[str, Any] = {}
     """Merged into its request bodies."""
     profile: OpenModelProfile | None = None
-    """Handling for open models. An empty table turns it on."""
+    """Handling for open models. An empty table turns it on, and so does `chat_template`."""
+    chat_template: str | None = None
+    """For `openai-completions`: the model's Jinja template, or its `tokenizer_config.json`."""
+    eos_token: str | None = None
+    """The end-of-sequence token, for a template that uses `eos_token` and does not give it."""
+    prefill: str = ""
+    """For `openai-completions`: every reply begins with this text."""
 
 
 class ToolRules(Section):

@@ -11,6 +11,20 @@ from .money import Report, Tariff, Usage
 
 
 @dataclass(frozen=True, slots=True)
+class ChatTemplate:
+    """What turns a conversation into a raw prompt, and what the template was found to do."""
+
+    source: str
+    eos_token: str = ""
+    prefill: str = ""
+    takes_system: bool = True
+    # It writes tools, calls and results itself, in a form that the open-model profile reads.
+    takes_tools: bool = True
+    # What follows the assistant's turn. A base model has to be stopped there.
+    stop: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Model:
     """A configured model with its defaults resolved. Turns store a copy."""
 
@@ -28,6 +42,7 @@ class Model:
     provider_tools: dict[str, dict[str, Any]] = field(default_factory=dict)
     extra_body: dict[str, Any] = field(default_factory=dict)
     profile: OpenModelProfile | None = None
+    template: ChatTemplate | None = None
 
     @property
     def origin(self) -> str:
@@ -76,6 +91,12 @@ class ModelRequest:
     # The start of a tool call in text, which this response is to finish.
     carry: str = ""
 
+    @property
+    def effort(self) -> str:
+        """The reasoning effort, which the model's profile can switch off."""
+        profile = self.model.profile
+        return "none" if profile and not profile.thinking else self.reasoning_effort
+
 
 @dataclass(slots=True)
 class Delta:
@@ -106,6 +127,8 @@ class Reply:
     carry: str = ""
     # Where only the prompt's part of the usage was reported.
     prompt_usage: Usage | None = None
+    # The uses of provider-run tools that the stream showed, by meter.
+    uses: Mapping[str, int] = field(default_factory=dict)
 
 
 class FailureClass(StrEnum):
@@ -115,6 +138,8 @@ class FailureClass(StrEnum):
     OVERFLOW = "overflow"
     CREDENTIALS = "credentials"
     REJECTED = "rejected"
+    # The request was fine, but the provider found the model's output unusable.
+    MALFORMED = "malformed"
 
 
 class ProviderFailure(Exception):
@@ -136,5 +161,9 @@ class ProviderFailure(Exception):
         self.retry_after = retry_after
         # Another key or transport is ready, so there is nothing to wait for.
         self.resend = False
+        # The part of the request that the provider blames, if it names one.
+        self.parameter = ""
+        # The request was rejected without a cause that we recognise, so it may be too long.
+        self.may_be_overflow = False
         self.report: Report | None = None
         self.prompt_usage: Usage | None = None

@@ -1,5 +1,6 @@
 """Usage and prices."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
 
@@ -8,18 +9,21 @@ from . import pb
 # Dollars per million units, by meter: which is also micros per unit.
 Rates = dict[str, Decimal]
 
+PROMPT_METERS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "cache_write_1h_tokens")
+TOKEN_METERS = (*PROMPT_METERS, "output_tokens")
+# Some vendors charge a fee for each call, beside its tokens.
+REQUESTS = "requests"
+
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """What a call used. No two meters overlap; reasoning is a part of output, and no meter."""
+    """The tokens of a call. No two meters overlap; reasoning is a part of output, and no meter."""
 
     input_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     cache_write_1h_tokens: int = 0
     output_tokens: int = 0
-    web_searches: int = 0
-    generated_images: int = 0
     reasoning_tokens: int = 0
 
     @property
@@ -45,7 +49,6 @@ class Usage:
 
 
 _FIELDS = [usage_field.name for usage_field in fields(Usage)]
-METERS = [name for name in _FIELDS if name != "reasoning_tokens"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +67,20 @@ class Tariff:
     markup_percent: Decimal = Decimal(0)
     externally_billed: bool = False
     counts_tokens: bool = True
+    # What the token rates are multiplied by, for each region where inference costs more.
+    regions: dict[str, Decimal] = field(default_factory=dict)
+    # The token rates are only the catalog's, so a cost that the vendor states overrules them.
+    takes_stated_cost: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """One run of a model. A call has several if the provider compacts or asks an advisor in it."""
+
+    usage: Usage
+    # Set if another model ran it than the one that was called, with that model's price if known.
+    model: str = ""
+    price: Price | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,3 +92,21 @@ class Report:
     response_id: str = ""
     served_model: str = ""
     service_tier: str = ""
+    # The uses of provider-run tools, by meter.
+    uses: Mapping[str, int] = field(default_factory=dict)
+    # Where the provider breaks `usage` down, its parts.
+    passes: tuple[Pass, ...] = ()
+    region: str = ""
+    # In dollars.
+    stated_cost: Decimal | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Bound:
+    """The most that a call can use, beside its own output."""
+
+    prompt_tokens: int
+    # The uses of provider-run tools, by meter.
+    uses: Mapping[str, int] = field(default_factory=dict)
+    # The runs of other models that those tools can cause.
+    passes: tuple[Pass, ...] = ()

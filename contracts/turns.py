@@ -121,7 +121,11 @@ class Retries:
 
     failures: int = 0
     resends: int = 0
+    # Replies that the provider found malformed.
+    slips: int = 0
     overflows: int = 0
+    # A rejection for no known cause is taken for an overflow, until a compaction has not helped.
+    overflow_guess: Literal["", "open", "wrong"] = ""
     # How much of the prompt is withheld, because the provider rejected all of it.
     caution: int = 0
     summary_failures: int = 0
@@ -184,6 +188,8 @@ class ContextState:
     # The last recorded route and reason of each image that may still be sent.
     routes: dict[str, str] = field(default_factory=dict)
     guided_percent: int = 0
+    # The last prompt that a provider took: its model's origin, and its expected tokens.
+    accepted: tuple[str, int] = ("", 0)
     has_stored_output: bool = False
     # For each MCP server, the connection that holds the session's state.
     connections: dict[str, str] = field(default_factory=dict)

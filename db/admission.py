@@ -11,7 +11,7 @@ from ..contracts import pb, telemetry
 from ..contracts.config import ProviderConfig, TurnsConfig
 from ..contracts.ids import new_id
 from ..contracts.models import Model
-from ..contracts.money import Usage
+from ..contracts.money import Bound, Usage
 from ..contracts.turns import Purpose, WaitReason
 from ..rules import admission, pricing
 from ..rules.admission import Grant, Meter, Shortage
@@ -71,7 +71,7 @@ class Ask:
     provider: ProviderConfig
     # The prompt as it is expected to be billed, and the most that it and provider tools can be.
     expected: Usage
-    bound: Usage
+    bound: Bound
     max_output_tokens: int
     service_tier: str = ""
     shown: Shown = Shown()

@@ -67,13 +67,13 @@ class DeltaStream:
         self.waiting_since = 0.0
         self._open: list[Delta] = []
         self._writer = writer
-        self._is_first = True
+        self.has_begun = False
 
     def add(self, delta: Delta) -> None:
         if not self._open:
             self.waiting_since = time.monotonic()
-            self._writer.schedule(self, at_once=self._is_first)
-            self._is_first = False
+            self._writer.schedule(self, at_once=not self.has_begun)
+            self.has_begun = True
         if self._open and self._open[-1].message_id == delta.message_id:
             self._open[-1].text += delta.text
         else:

@@ -73,7 +73,7 @@ async def settle(
     elif not await tx.connection.fetchval(_IS_OPEN, call.id):
         return False
     await tx.change(_CLOSE_CALL, call.id, tx.now, report.estimated)
-    bill = pricing.bill(terms.tariff, report.usage, report.service_tier)
+    bill = pricing.bill(terms.tariff, report)
     price = bill.charge_micros if outcome in _CHARGED else 0
     if report.estimated:
         price = min(price, call.hold_micros)
@@ -142,7 +142,7 @@ async def correct(database: Database, call: ModelCall, report: Report) -> None:
                WHERE id = $1 AND awaits_correction RETURNING true""",
             call.id,
         ):
-            bill = pricing.bill(call.terms.tariff, report.usage, report.service_tier)
+            bill = pricing.bill(call.terms.tariff, report)
             correction = pb.UsageCorrected(
                 model_call_id=call.id,
                 usage=report.usage.message(),

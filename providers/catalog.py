@@ -1,15 +1,18 @@
 """Models by name, with prices and windows from the configuration or else from genai-prices."""
 
 import time
-from datetime import UTC, datetime
+from dataclasses import replace
 from decimal import Decimal
-from typing import Any
 from urllib.parse import urlsplit
 
-from ..contracts.config import Config, ModelConfig, PriceConfig, ProviderConfig
+from ..contracts.config import Config, ModelConfig, OpenModelProfile, ProviderConfig
 from ..contracts.errors import SetupError
-from ..contracts.models import Model
-from ..contracts.money import Price, Rates, Tariff
+from ..contracts.models import ChatTemplate, Model
+from ..contracts.money import Price, Report, Tariff
+from . import families, provider_tools
+from .completions.jinja import BadTemplate
+from .completions.templates import load_template
+from .prices import Listing, configured, look_up, price_key
 
 VENDORS = {
     "openai": ProviderConfig(
@@ -19,24 +22,8 @@ VENDORS = {
         api="anthropic", base_url="https://api.anthropic.com/v1", api_key_env=["ANTHROPIC_API_KEY"]
     ),
 }
-_MILLION = Decimal(1_000_000)
-# For each meter: the catalog's key, and what turns its price into dollars per million.
-_CATALOG_KEYS = {
-    "input_tokens": ("input_mtok", 1),
-    "cache_read_tokens": ("cache_read_mtok", 1),
-    "cache_write_tokens": ("cache_write_mtok", 1),
-    "cache_write_1h_tokens": ("cache_write_1h_mtok", 1),
-    "output_tokens": ("output_mtok", 1),
-    "web_searches": ("web_searches_kcount", 1000),
-}
-
-
-def meter_of(provider_tool: dict[str, Any]) -> str | None:
-    """The meter that a provider-run tool is billed on, beside tokens."""
-    kind = str(provider_tool.get("type", ""))
-    if kind.startswith("web_search"):
-        return "web_searches"
-    return "generated_images" if kind == "image_generation" else None
+# Anthropic's surcharge. A workspace can choose the region for requests that name none.
+_ANTHROPIC_REGIONS = {"us": Decimal("1.1")}
 
 
 class Catalog:
@@ -47,9 +34,10 @@ class Catalog:
         self.default = config.default_model or only
         self._config = config
         self._resolved: dict[str, tuple[float, Model]] = {}
+        self._templates = {name: self._template(name) for name in self.names}
         if not config.models:
             # Any request may name a vendor's model, and none should wait for the catalog to load.
-            _look_up(VENDORS["openai"], "")
+            look_up(VENDORS["openai"], "")
         for name in filter(None, [*self.names, config.default_model, config.title_model]):
             try:
                 self.find(name)
@@ -80,111 +68,122 @@ class Catalog:
         problem = f"unknown model {name!r}" if name else "no default model is configured"
         raise LookupError(f"{problem}; use {choices}")
 
+    def _template(self, name: str) -> ChatTemplate | None:
+        settings = self._config.models[name]
+        provider = self.providers.get(settings.provider)
+        if not provider or provider.api != "openai-completions":
+            for key in settings.model_fields_set & {"chat_template", "eos_token", "prefill"}:
+                raise SetupError(f"models.{name}.{key}: only `openai-completions` uses it")
+            return None
+        if not settings.chat_template:
+            raise SetupError(f"models.{name}.chat_template: `openai-completions` needs one")
+        path = self._config.folder / settings.chat_template
+        try:
+            return load_template(path, settings.eos_token, settings.prefill)
+        except BadTemplate as error:
+            raise SetupError(f"models.{name}.chat_template: {path}: {error}") from None
+
     def _resolve(self, name: str, settings: ModelConfig) -> Model:
         if not (provider := self.providers.get(settings.provider)):
             raise LookupError(f"models.{name}.provider: unknown provider {settings.provider!r}")
-        upstream = settings.upstream or name
+        upstream, template = settings.upstream or name, self._templates.get(name)
         learns = bool(settings.profile and settings.profile.learn_context_window)
-        window = settings.context_window
-        prices: dict[str, Price] = {}
-        if not settings.price or not (window or learns):
-            listed_window, prices = _look_up(provider, upstream)
-            window = window or listed_window
-        if settings.price:
-            prices = {"": _configured(settings.price)}
-        prices |= {tier: _configured(price) for tier, price in settings.service_tiers.items()}
-        if "" not in prices:
-            raise LookupError(f"model {name!r} has no price: the catalog lacks it, so set `price`")
+        is_complete = _has_own_rates(settings) and (settings.context_window or learns)
+        listing = Listing() if is_complete else look_up(provider, upstream)
+        tariff = _tariff(name, settings, provider, listing)
+        window = settings.context_window or listing.context_window
         if not window and not learns:
             raise LookupError(f"model {name!r} has no known window: set `context_window`")
-        for tool, definition in settings.provider_tools.items():
-            if (meter := meter_of(definition)) and meter not in prices[""].rates:
-                raise LookupError(f"model {name!r} has no price for its provider tool {tool!r}")
         output_cap = settings.max_output_tokens or min(8192, (window or 8192) // 4)
         if window and output_cap >= window:
             raise LookupError(f"models.{name}.max_output_tokens: must be less than the window")
-        return Model(
+        sampling = _samples(provider, upstream) if settings.sampling is None else settings.sampling
+        model = Model(
             name=name,
             provider=settings.provider,
             upstream=upstream,
             context_window=window or 0,
             max_output_tokens=output_cap,
-            tariff=Tariff(
-                prices,
-                externally_billed=settings.externally_billed,
-                counts_tokens=settings.counts_toward_token_limits,
-            ),
-            images=settings.images,
-            sampling=_samples(provider, upstream)
-            if settings.sampling is None
-            else settings.sampling,
+            tariff=tariff,
+            images=settings.images and not template,
+            sampling=sampling,
             reasoning_effort=settings.reasoning_effort or "",
             native_output_schema=settings.native_output_schema,
             provider_tools=settings.provider_tools,
             extra_body=settings.extra_body,
-            profile=settings.profile,
+            profile=settings.profile or (OpenModelProfile() if template else None),
+            template=template,
         )
+        _check_provider_tools(model, provider)
+        return model
+
+    def price_of(self, called: Model, upstream: str) -> Price | None:
+        """For another model that ran within a call. None means the called model's own price."""
+        provider = self.providers.get(called.provider)
+        if not provider or upstream in ("", called.upstream):
+            return None
+        listing = look_up(provider, upstream)
+        if listing.id and listing.id == look_up(provider, called.upstream).id:
+            return None
+        for name, settings in self._config.models.items():
+            if (settings.provider, settings.upstream or name) == (called.provider, upstream):
+                return self.find(name).tariff.prices[""]
+        return listing.prices.get("")
+
+    def priced(self, called: Model, report: Report) -> Report:
+        """The report with a price for each pass of another model. This may load the catalog."""
+        passes = (replace(run, price=self.price_of(called, run.model)) for run in report.passes)
+        return replace(report, passes=tuple(passes))
+
+
+def _has_own_rates(settings: ModelConfig) -> bool:
+    return settings.price is not None and settings.price.input is not None
+
+
+def _tariff(name: str, settings: ModelConfig, provider: ProviderConfig, listing: Listing) -> Tariff:
+    listed = {} if _has_own_rates(settings) else listing.prices
+    prices = dict(listed)
+    for tier, given in {"": settings.price, **settings.service_tiers}.items():
+        if given and (price := configured(given, listed.get(tier))):
+            prices[tier] = price
+        elif tier:
+            raise LookupError(f"models.{name}.service_tiers.{tier}: set `input` and `output`")
+    if "" not in prices:
+        raise LookupError(f"model {name!r} has no price: the catalog lacks it, so set `price`")
+    has_own_tiers = any(given.input is not None for given in settings.service_tiers.values())
+    return Tariff(
+        prices,
+        externally_billed=settings.externally_billed,
+        counts_tokens=settings.counts_toward_token_limits,
+        regions=_ANTHROPIC_REGIONS if provider.api == "anthropic" else {},
+        takes_stated_cost=not _has_own_rates(settings) and not has_own_tiers,
+    )
+
+
+def _check_provider_tools(model: Model, provider: ProviderConfig) -> None:
+    tools = dict(model.provider_tools)
+    if provider_tools.always_searches(provider, model):
+        tools["the web search that is always on"] = {"type": "web_search"}
+    if "tools" in provider.extra_body | model.extra_body:
+        problem = "it would replace the agent's tools, and go unpriced; use `provider_tools`"
+        raise LookupError(f"models.{model.name}: `tools` is in `extra_body`, where {problem}")
+    for name, definition in tools.items():
+        where = f"models.{model.name}.provider_tools.{name}"
+        if model.template or provider_tools.needs_client(definition):
+            raise LookupError(f"{where}: the provider does not run this tool by itself")
+        uses = definition.get("max_uses", 1)
+        if type(uses) is not int or not 1 <= uses <= provider_tools.MOST_USES:
+            raise LookupError(f"{where}.max_uses: must be from 1 to {provider_tools.MOST_USES}")
+        kind = provider_tools.kind_defined(definition)
+        is_priced = provider_tools.meter_of(kind) in model.tariff.prices[""].rates
+        if provider_tools.needs_price(definition) and not is_priced:
+            raise LookupError(
+                f"model {model.name!r} has no price for its provider tool {name!r}: "
+                f"set `price.{price_key(kind)}`, to 0 if it is free"
+            )
 
 
 def _samples(provider: ProviderConfig, upstream: str) -> bool:
     if urlsplit(provider.base_url).hostname == "api.openai.com":
-        return upstream.startswith(("gpt-3", "gpt-4"))
-    return provider.api != "anthropic"
-
-
-def _complete(rates: dict[str, Decimal | None]) -> Rates:
-    """A class of tokens without a rate of its own costs what the class that it refines does."""
-    known = {meter: rate for meter, rate in rates.items() if rate is not None}
-    known.setdefault("cache_read_tokens", known["input_tokens"])
-    known.setdefault("cache_write_tokens", known["input_tokens"])
-    known.setdefault("cache_write_1h_tokens", known["cache_write_tokens"])
-    return known
-
-
-def _configured(price: PriceConfig) -> Price:
-    rates = {
-        "input_tokens": price.input,
-        "output_tokens": price.output,
-        "cache_read_tokens": price.cache_read,
-        "cache_write_tokens": price.cache_write,
-        "cache_write_1h_tokens": price.cache_write_1h,
-        "web_searches": price.web_search and price.web_search * _MILLION,
-        "generated_images": price.generated_image and price.generated_image * _MILLION,
-    }
-    return Price(_complete(rates))
-
-
-def _look_up(provider: ProviderConfig, upstream: str) -> tuple[int | None, dict[str, Price]]:
-    # Loading the catalog takes a second, which a fully configured process is spared.
-    from genai_prices.data_snapshot import get_snapshot
-
-    url = None if provider.catalog else provider.base_url
-    try:
-        _, listed = get_snapshot().find_provider_model(upstream, None, provider.catalog, url)
-    except LookupError:
-        return None, {}
-    contexts: dict[str, Any] = {"": None}
-    for variant in listed.price_variants or ():
-        if tier := variant.when.get("service_tier") or variant.when.get("speed"):
-            contexts[str(tier)] = variant.when
-    now = datetime.now(UTC)
-    prices = {tier: _listed(vars(listed.get_prices(now, when))) for tier, when in contexts.items()}
-    return listed.context_window, {tier: price for tier, price in prices.items() if price}
-
-
-def _listed(listed: dict[str, Any]) -> Price | None:
-    if listed.get("input_mtok") is None or listed.get("output_mtok") is None:
-        return None
-
-    def rate(price: Any, above: int) -> Decimal | None:
-        if price is None or isinstance(price, Decimal):
-            return price
-        passed = [price.base, *(tier.price for tier in price.tiers if tier.start <= above)]
-        return Decimal(passed[-1])
-
-    def rates(above: int) -> Rates:
-        found = {m: (rate(listed.get(key), above), n) for m, (key, n) in _CATALOG_KEYS.items()}
-        return _complete({meter: value and value * n for meter, (value, n) in found.items()})
-
-    starts = {tier.start for price in listed.values() for tier in getattr(price, "tiers", ())}
-    return Price(rates(-1), {start: rates(start) for start in starts})
+        return not families.may_reason(upstream)
+    return provider.api != "anthropic" and not families.is_openai_reasoner(upstream)

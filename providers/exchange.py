@@ -10,24 +10,26 @@ import aiohttp
 from pydantic_core import from_json
 
 from ..contracts import limits
-from ..contracts.config import ProviderConfig
+from ..contracts.config import Api, ProviderConfig
 from ..contracts.models import Delta, FailureClass, ModelRequest, ProviderFailure, Reply
-from . import failures
-from .anthropic import Anthropic
-from .chat import Chat
+from . import anthropic, chat, completions, failures, provider_tools, responses
 from .pacing import Pacer, Rest
-from .protocol import Json, Protocol, encode
+from .protocol import Json, Protocol, encode, merged
 from .replies import ReplyBuilder
-from .responses import Responses
 from .sockets import Socket
 from .sse import EventParser
 from .watchdog import Stalled, Watchdog
 
-PROTOCOLS: dict[str, type[Protocol]] = {
-    "openai-chat": Chat,
-    "openai-responses": Responses,
-    "anthropic": Anthropic,
+PROTOCOLS: dict[Api, Protocol] = {
+    "openai-chat": chat.PROTOCOL,
+    "openai-responses": responses.PROTOCOL,
+    "openai-completions": completions.PROTOCOL,
+    "anthropic": anthropic.PROTOCOL,
 }
+# A model may be silent for minutes, but a server that is there takes a connection at once.
+_CONNECTING = aiohttp.ClientTimeout(connect=30)
+# After an error in a stream, how long the rest of it is read for the failed call's usage.
+_USAGE_SECONDS = 2
 
 
 def _parse(frame: str) -> Any:
@@ -45,27 +47,30 @@ class BrokenConnection(ProviderFailure):
         super().__init__(FailureClass.TRANSIENT, message, refused=refused)
 
 
-def _merge(body: Json, extra: Json) -> Json:
-    return body | {
-        name: _merge(body[name], value)
-        if isinstance(value, dict) and isinstance(body.get(name), dict)
-        else value
-        for name, value in extra.items()
-    }
-
-
 class Exchange:
     def __init__(
-        self, config: ProviderConfig, request: ModelRequest, key: str, emit: Callable[[Delta], None]
+        self,
+        config: ProviderConfig,
+        request: ModelRequest,
+        body: Json,
+        key: str,
+        emit: Callable[[Delta], None],
     ) -> None:
+        """`body` is the protocol's, to which the operator's extra fields are added."""
+        protocol = PROTOCOLS[config.api]
         self.builder = ReplyBuilder(request, emit)
+        if provider_tools.always_searches(config, request.model):
+            self.builder.shown_uses[provider_tools.meter_of("web_search")] = 1
         self._config = config
-        self._protocol = protocol = PROTOCOLS[config.api](config, request, self.builder)
+        self._reader = protocol.reader(config, request, self.builder)
         self._watchdog = Watchdog(config, self.builder.can_settle)
         self._received = 0
+        self._failure: ProviderFailure | None = None
         self.url = config.base_url.rstrip("/") + protocol.path
-        self.body = _merge(_merge(protocol.body(), config.extra_body), request.model.extra_body)
+        self.body = merged(merged(body, config.extra_body), request.model.extra_body)
         self.headers = headers_for(config, key)
+        for name, value in protocol.feature_headers(self.body).items():
+            self.headers[name] = ",".join(filter(None, (self.headers.get(name), value)))
 
     async def over_http(self, http: aiohttp.ClientSession, rest: Rest) -> Reply:
         return await self._run(self._post(http, rest))
@@ -79,8 +84,8 @@ class Exchange:
                 async with self._watchdog.watching():
                     await transfer
             except Stalled as stall:
-                if not self.builder.can_settle():
-                    raise BrokenConnection(str(stall)) from None
+                if self._failure or not self.builder.can_settle():
+                    raise self._failure or BrokenConnection(str(stall)) from None
             except (aiohttp.ClientError, OSError) as error:
                 if self.builder.finish is None:
                     refused = isinstance(error, aiohttp.ClientConnectorError)
@@ -108,6 +113,7 @@ class Exchange:
             headers={"content-type": "application/json", **self.headers},
             params=self._config.query,
             allow_redirects=False,
+            timeout=_CONNECTING,
         ) as response:
             if response.status != 200 or response.content_type == "application/json":
                 try:
@@ -115,19 +121,31 @@ class Exchange:
                 except asyncio.IncompleteReadError as whole:
                     body = whole.partial
                 raise failures.from_response(response.status, body, response.headers)
-            parser, transport = EventParser(), response.connection and response.connection.transport
-            with closing(Pacer(transport, rest)) as pacer:
-                while not self.builder.is_over:
-                    if not (chunk := await response.content.readany()):
-                        self._take(parser.feed(b"\n\n"), 0)
-                        return
-                    self._take(parser.feed(chunk), len(chunk))
-                    pacer.has_read()
+            parser = EventParser()
+            try:
+                await self._read(response, parser, rest)
+            except ProviderFailure:
+                with suppress(ProviderFailure, aiohttp.ClientError, OSError):
+                    async with asyncio.timeout(_USAGE_SECONDS):
+                        await self._read(response, parser, lambda: None)
+                raise
             if not response.content.is_eof():
                 # The connection is reused only once the body's end has been read.
                 with suppress(TimeoutError):
                     async with asyncio.timeout(0.05):
                         await response.content.wait_eof()
+
+    async def _read(
+        self, response: aiohttp.ClientResponse, parser: EventParser, rest: Rest
+    ) -> None:
+        transport = response.connection and response.connection.transport
+        with closing(Pacer(transport, rest)) as pacer:
+            while not self.builder.is_over:
+                if not (chunk := await response.content.readany()):
+                    self._take(parser.feed(b"\n\n"), 0)
+                    return
+                self._take(parser.feed(chunk), len(chunk))
+                pacer.has_read()
 
     async def _converse(self, socket: Socket, allow_delta: bool) -> None:
         await socket.send(self.body, allow_delta=allow_delta)
@@ -140,17 +158,33 @@ class Exchange:
             message = f"the response has more than {limits.RESPONSE_BYTES} bytes"
             raise ProviderFailure(FailureClass.REJECTED, message)
         is_progress = False
-        try:
-            for frame in frames:
-                if self.builder.is_over:
-                    break
-                if frame == "[DONE]":
-                    self._protocol.done()
-                elif frame:
-                    is_progress |= self._protocol.feed(_parse(frame))
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise BrokenConnection(f"a frame made no sense ({type(error).__name__})") from None
+        has_failed = bool(self._failure)
+        for frame in frames:
+            try:
+                is_progress |= self._feed(frame)
+            except ProviderFailure as error:
+                self._failure = self._failure or error
+        if self._failure and not has_failed:
+            raise self._failure
         self._watchdog.heard(is_progress=is_progress)
+
+    def _feed(self, frame: str) -> bool:
+        if self.builder.is_over or not frame:
+            return False
+        if frame == "[DONE]":
+            self._reader.done()
+            return False
+        try:
+            return self._reader.feed(_parse(frame))
+        except (
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
+        ) as error:
+            raise BrokenConnection(f"a frame made no sense ({type(error).__name__})") from None
 
 
 def headers_for(config: ProviderConfig, key: str) -> dict[str, str]:

@@ -10,19 +10,36 @@ from typing import Any
 
 from ..contracts.models import FailureClass, ProviderFailure
 
+_OVERFLOW_PHRASES = (
+    r"maximum (context|prompt|input) length",
+    r"(prompt|input) (is )?too long",
+    r"input token count.*exceeds",
+    r"exceed(s|ed)? (the )?(model's )?(available )?(context|model token limit)",
+    r"context (size|window|length) (has been )?exceed",
+    r"(longer|greater) than the (model's )?context length",
+    r"reduce the length of the messages",
+    r"tokens exceed the configured limit",
+    r"prompt token count of \d+ exceeds",
+    r"current length is \d+ while limit is",
+    r"tokens \+ `max_new_tokens` must be",
+    # A single request that is over a limit on tokens a minute. No wait would help it.
+    r"request too large for",
+)
 # A message may quote anything, so only whole phrases are looked for in it, and names in the code.
 _PHRASES = {
-    FailureClass.OVERFLOW: r"maximum context length|prompt is too long|input token count.*exceeds"
-    r"|exceeds? (the )?(available )?context|context size has been exceeded",
-    FailureClass.CREDENTIALS: r"credit balance is too low|api key not valid",
+    FailureClass.OVERFLOW: "|".join(_OVERFLOW_PHRASES),
+    FailureClass.CREDENTIALS: r"credit balance is too low|api key not valid|incorrect api key",
     FailureClass.REJECTED: r"requires moderation|was flagged",
+    FailureClass.MALFORMED: r"tool call validation failed|failed to call a function"
+    r"|error parsing tool call",
 }
 _CODES = {
     FailureClass.OVERFLOW: r"context_length_exceeded|exceed_context_size|request_too_large",
     FailureClass.CREDENTIALS: r"insufficient_quota|billing_(error|hard_limit)|invalid_api_key"
     r"|authentication_error|permission_error",
     FailureClass.RATE_LIMITED: r"rate_limit|resource_exhausted",
-    FailureClass.OVERLOADED: r"overloaded|slow_down",
+    FailureClass.OVERLOADED: r"overloaded|slow_down|capacity_exceeded",
+    FailureClass.MALFORMED: r"(tool_use|json_validate|output_parse|schema_enforcement)_failed",
 }
 _STATUSES = {
     401: FailureClass.CREDENTIALS,
@@ -35,7 +52,32 @@ _STATUSES = {
     503: FailureClass.OVERLOADED,
     529: FailureClass.OVERLOADED,
 }
-_REJECTIONS = re.compile(r"invalid_|_policy|policy_|not_found|bad_?request|unsupported|image_")
+_REJECTIONS = re.compile(
+    r"invalid[_-]|_policy|policy_|not_found|bad_?request|unsupported|image_|content_filter"
+)
+# A rejection that names one of these has a cause that no shorter prompt would remove.
+_OTHER_CAUSES = re.compile(
+    r"policy|moderation|flagged|content.filter|not.found|schema|signature|encrypted|\bimage"
+)
+
+
+def _message(details: dict[str, Any]) -> str:
+    said = details.get("message") or details.get("detail") or details.get("error") or "no message"
+    # OpenRouter has its own words first, and those of the provider behind it here.
+    metadata = details.get("metadata")
+    upstream = metadata.get("raw") if isinstance(metadata, dict) else None
+    return (f"{said}: {upstream}" if upstream else str(said))[:2000]
+
+
+def _class_of(message: str, labels: str, status: int | None) -> FailureClass:
+    for table, text in ((_PHRASES, message), (_CODES, labels)):
+        for kind, sign in table.items():
+            if re.search(sign, text):
+                return kind
+    if status:
+        usual = FailureClass.TRANSIENT if status >= 500 else FailureClass.REJECTED
+        return _STATUSES.get(status, usual)
+    return FailureClass.REJECTED if _REJECTIONS.search(labels) else FailureClass.TRANSIENT
 
 
 def from_error(
@@ -43,22 +85,25 @@ def from_error(
 ) -> ProviderFailure:
     """An error object, from a response's body or from inside a stream."""
     details = error if isinstance(error, dict) else {"message": error}
-    message = str(details.get("message") or "no message")[:2000]
+    message = _message(details)
     code = str(details.get("code") or details.get("type") or "")[:100]
     labels = f"{code} {details.get('type') or ''}".lower()
-    if status is None and code.isdigit():
-        status = int(code)
-    signs = ((_PHRASES, message.lower()), (_CODES, labels))
-    found = (kind for table, text in signs for kind, sign in table.items() if re.search(sign, text))
-    kind = next(found, None)
-    if kind is None and status:
-        usual = FailureClass.TRANSIENT if status >= 500 else FailureClass.REJECTED
-        kind = _STATUSES.get(status, usual)
-    elif kind is None:
-        kind = FailureClass.REJECTED if _REJECTIONS.search(labels) else FailureClass.TRANSIENT
+    for stated in (details.get("status_code"), code):
+        if not isinstance(status, int):
+            status = int(str(stated)) if re.fullmatch(r"[45]\d\d", str(stated)) else None
+    kind = _class_of(message.lower(), labels, status)
+    if "failed_generation" in details and kind is FailureClass.REJECTED:
+        kind = FailureClass.MALFORMED
     heading = " ".join(dict.fromkeys(filter(None, (str(status or ""), code))))
     text = f"{heading}: {message}" if heading else message
-    return ProviderFailure(kind, text, code=code, retry_after=retry_after(headers or {}))
+    failure = ProviderFailure(kind, text, code=code, retry_after=retry_after(headers or {}))
+    failure.parameter = str(details.get("param") or "")[:200]
+    failure.may_be_overflow = (
+        kind is FailureClass.REJECTED
+        and status != 404
+        and not _OTHER_CAUSES.search(f"{labels} {message.lower()}")
+    )
+    return failure
 
 
 def from_response(status: int, body: bytes, headers: Mapping[str, str]) -> ProviderFailure:
@@ -67,7 +112,7 @@ def from_response(status: int, body: bytes, headers: Mapping[str, str]) -> Provi
         parsed = json.loads(error)
         # Gemini wraps its error in a list.
         parsed = parsed[0] if isinstance(parsed, list) else parsed
-        error = parsed.get("error", parsed)
+        error = parsed["error"] if isinstance(parsed.get("error"), dict) else parsed
     except (ValueError, LookupError, AttributeError):
         pass
     failure = from_error(error, None if status == 200 else status, headers)

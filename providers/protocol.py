@@ -1,16 +1,15 @@
-"""What each wire protocol provides, and the little that they share."""
+"""What each wire protocol provides, and the little that they share. None of it does I/O."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic_core import to_json
 
 from ..contracts.config import ProviderConfig
 from ..contracts.history import Call, Part, Text
 from ..contracts.models import ModelRequest
-from ..contracts.money import Usage
 from ..rules.tools import SAFE_NAME
 from .replies import ReplyBuilder
 
@@ -18,27 +17,38 @@ Json = dict[str, Any]
 
 
 @dataclass
-class Protocol(ABC):
-    """One call on one protocol: its request, and the meaning of its frames. It does no I/O."""
+class Reader(ABC):
+    """Reads the frames of one response into `reply`."""
 
-    path: ClassVar[str]
     config: ProviderConfig
     request: ModelRequest
     reply: ReplyBuilder
 
-    @staticmethod
-    def headers(key: str) -> dict[str, str]:
-        return {"authorization": f"Bearer {key}"} if key else {}
-
-    @abstractmethod
-    def body(self) -> Json: ...
-
     @abstractmethod
     def feed(self, frame: Json) -> bool:
-        """Returns whether the frame was progress. Raises ProviderFailure for an error."""
+        """Returns whether the frame was progress.
 
-    def done(self) -> None:  # noqa: B027 (most protocols need nothing)
+        Raises ProviderFailure for an error, after taking the frame's usage. Later frames are still
+        fed, because they may have the usage of the failed call.
+        """
+
+    def done(self) -> None:
         """The stream said `[DONE]`."""
+        self.reply.is_over = True
+
+
+def bearer(key: str) -> dict[str, str]:
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
+@dataclass(frozen=True, slots=True)
+class Protocol:
+    path: str
+    body: Callable[[ProviderConfig, ModelRequest], Json]
+    reader: type[Reader]
+    # The headers that go with a key, and those that a particular body needs.
+    headers: Callable[[str], dict[str, str]] = bearer
+    feature_headers: Callable[[Json], dict[str, str]] = lambda body: {}
 
 
 def encode(body: object) -> bytes:
@@ -47,6 +57,16 @@ def encode(body: object) -> bytes:
 
 def without_empty(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value not in (None, "", [], {})}
+
+
+def merged(body: Json, extra: Json) -> Json:
+    """`extra` over `body`, table by table."""
+    return body | {
+        name: merged(body[name], value)
+        if isinstance(value, dict) and isinstance(body.get(name), dict)
+        else value
+        for name, value in extra.items()
+    }
 
 
 def only_text(parts: Sequence[Part]) -> str | None:
@@ -59,20 +79,3 @@ def replayable(call: Call) -> tuple[str, str]:
     """A name and arguments that no provider refuses. The call's result says what was wrong."""
     name = call.name if SAFE_NAME.fullmatch(call.name) else "invalid_tool_name"
     return name, "{}" if call.malformed else call.arguments
-
-
-def count(figures: Json | None, name: str) -> int:
-    return min(max(int((figures or {}).get(name) or 0), 0), 10**10)
-
-
-def inclusive_usage(prompt: int, read: int, written: int, output: int, reasoning: int) -> Usage:
-    """From OpenAI's convention, in which the prompt's count includes its cached parts."""
-    read = min(read, prompt)
-    written = min(written, prompt - read)
-    return Usage(
-        input_tokens=prompt - read - written,
-        cache_read_tokens=read,
-        cache_write_tokens=written,
-        output_tokens=output,
-        reasoning_tokens=min(reasoning, output),
-    )

@@ -14,7 +14,8 @@ from ..contracts.config import ProviderConfig
 from ..contracts.history import Step
 from ..contracts.models import Delta, Finish, Model, ModelRequest, ProviderFailure, Reply
 from . import failures
-from .exchange import BrokenConnection, Exchange, headers_for
+from .concessions import Concessions
+from .exchange import PROTOCOLS, BrokenConnection, Exchange, headers_for
 from .keys import KeyRing
 from .open_models import escape_request
 from .pacing import Rest
@@ -23,7 +24,7 @@ from .responses import step_input
 from .sockets import IdleSockets, Socket
 
 _STALE_SOCKET = ("previous_response_not_found", "websocket_connection_limit_reached")
-_STATED_WINDOW = re.compile(r"(?:maximum context length is|context size \() ?(\d+)")
+_STATED_WINDOW = re.compile(r"(?:maximum (?:context|prompt) length is|context size \() ?(\d+)")
 _FALLBACK_WINDOW = 8192
 _RELEARN_SECONDS = 300
 
@@ -34,6 +35,7 @@ class Provider:
         self.keys = KeyRing(config, folder)
         self._http = http
         self._sockets = IdleSockets()
+        self._concessions = Concessions()
         self._on_sse_until = 0.0
         # For each upstream model: its window, and when to ask again.
         self._windows: dict[str, tuple[int, float]] = {}
@@ -51,12 +53,19 @@ class Provider:
         key, profile = self.keys.pick(request.cache_key), request.model.profile
         if profile and profile.escape_control_tokens:
             request = escape_request(request)
+        scope, body = (
+            (request.model.upstream, key),
+            PROTOCOLS[self.config.api].body(self.config, request),
+        )
+        sent = self._concessions.apply(scope, body)
+        exchange = Exchange(self.config, request, sent, key, emit)
         try:
             if socket := await self._socket((request.cache_key, key)):
-                return await self._over_socket(socket, request, key, emit)
-            return await Exchange(self.config, request, key, emit).over_http(self._http, rest)
+                return await self._over_socket(socket, exchange, request, key)
+            return await exchange.over_http(self._http, rest)
         except ProviderFailure as failure:
             self.keys.report(key, failure)
+            failure.resend |= self._concessions.learn(scope, body, sent, failure)
             if stated := _STATED_WINDOW.search(failure.message):
                 self._learn(request.model, int(stated[1]))
             raise
@@ -99,9 +108,8 @@ class Provider:
         return self.config.transport == "auto"
 
     async def _over_socket(
-        self, socket: Socket, request: ModelRequest, key: str, emit: Callable[[Delta], None]
+        self, socket: Socket, exchange: Exchange, request: ModelRequest, key: str
     ) -> Reply:
-        exchange = Exchange(self.config, request, key, emit)
         builder = exchange.builder
         allow_delta = self.config.transport != "ws-full" and self.config.websocket == "delta"
         try:
@@ -121,7 +129,8 @@ class Provider:
         step = Step("", "", reply.blocks)
         calls = [draft for draft in builder.drafts.values() if draft.kind == "call"]
         sent = [(draft.name, draft.text) for draft in calls]
-        is_as_sent = sent == [replayable(call) for call in step.calls] and not request.model.profile
+        is_rewritten = builder.is_rewritten or request.model.profile
+        is_as_sent = sent == [replayable(call) for call in step.calls] and not is_rewritten
         if allow_delta and is_as_sent and reply.finish is Finish.STOP:
             socket.remember(reply.response_id, exchange.body, step_input(step))
         self._sockets.put((request.cache_key, key), socket)

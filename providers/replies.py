@@ -1,8 +1,9 @@
 """Assembling a reply from whatever pieces a protocol's decoder finds."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ..contracts import limits
@@ -51,7 +52,9 @@ class Draft:
     def is_whole(self) -> bool:
         return is_json_object(well_formed(self.text)) if self.is_done is None else self.is_done
 
-    def cite(self, source: dict[str, Any]) -> None:
+    def cite(self, source: object) -> None:
+        """A URL, or an object that may have one."""
+        source = source if isinstance(source, dict) else {"url": source}
         if source.get("url") and len(self.citations) < _MAX_CITATIONS:
             url, title = str(source["url"]), str(source.get("title") or "")
             self.citations.append(Citation(one_line(url, 800), one_line(title, 200)))
@@ -63,11 +66,15 @@ class ReplyBuilder:
         # Set by the terminal frame, or by a frame after which only usage can follow.
         self.finish: Finish | None = None
         self.is_over = False
-        self.usage: Usage | None = None
+        self.reported: Report | None = None
+        # The uses of provider-run tools that the stream shows. The vendor's own count overrules it.
+        self.shown_uses: Counter[str] = Counter()
         self.prompt_usage: Usage | None = None
         self.response_id = self.served_model = self.service_tier = ""
         self.images: list[Image] = []
         self.output_bytes = 0
+        # Some item will go back to the provider in another form than it came in.
+        self.is_rewritten = False
         self._request = request
         self._emit = emit
         profile = request.model.profile
@@ -126,6 +133,7 @@ class ReplyBuilder:
         self.output_bytes += size
         if self.output_bytes > limits.TEXT_BYTES:
             message = f"the response has more than {limits.TEXT_BYTES} bytes of text"
+            self.is_over = True
             raise ProviderFailure(FailureClass.REJECTED, message)
 
     def can_settle(self) -> bool:
@@ -135,9 +143,18 @@ class ReplyBuilder:
         return self.finish is not None or (has_call and all(draft.is_whole for draft in tools))
 
     def report(self) -> Report | None:
+        if not self.reported:
+            return None
         names = (self.response_id, self.served_model, self.service_tier)
         response_id, model, tier = (one_line(str(name or ""), 200) for name in names)
-        return Report(self.usage, False, response_id, model, tier) if self.usage else None
+        uses = {**self.shown_uses, **self.reported.uses}
+        return replace(
+            self.reported,
+            response_id=response_id,
+            served_model=model,
+            service_tier=tier,
+            uses={one_line(meter, 100): number for meter, number in uses.items() if number},
+        )
 
     def build(self) -> Reply:
         pieces, carry = self._splitter.end() if self._splitter else ([], "")
@@ -162,6 +179,7 @@ class ReplyBuilder:
             tuple(self.images),
             well_formed(carry),
             self.prompt_usage,
+            +self.shown_uses,
         )
 
     def _block(self, draft: Draft, finish: Finish, seen: set[tuple[str, str]]) -> Block | None:

@@ -1,5 +1,7 @@
 """Server-sent events."""
 
+import codecs
+
 
 class EventParser:
     """Turns bytes, cut anywhere, into the data of whole events."""
@@ -22,4 +24,6 @@ class EventParser:
             elif self._data and line in (b"", b"\r"):
                 events.append(b"\n".join(self._data).decode(errors="replace"))
                 self._data.clear()
+            elif line.startswith(codecs.BOM_UTF8 + b"data:"):
+                self._data.append(line.partition(b":")[2].strip())
         return events

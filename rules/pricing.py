@@ -1,19 +1,26 @@
 """What a call costs, and the most that it can cost."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from decimal import Context, Decimal
 from fractions import Fraction
 
-from ..contracts.money import METERS, Price, Rates, Tariff, Usage
+from ..contracts.money import (
+    PROMPT_METERS,
+    REQUESTS,
+    TOKEN_METERS,
+    Bound,
+    Pass,
+    Price,
+    Rates,
+    Report,
+    Tariff,
+    Usage,
+)
 
 _EXACT = Context(prec=100)
-_PROMPT_METERS = (
-    "input_tokens",
-    "cache_read_tokens",
-    "cache_write_tokens",
-    "cache_write_1h_tokens",
-)
+STATED_COST = "stated_cost"
 BYTES_PER_TOKEN = 4
 
 
@@ -39,17 +46,42 @@ def _rates_at(price: Price, prompt_tokens: int) -> Rates:
     return price.long_context[max(passed)] if passed else price.rates
 
 
-def bill(tariff: Tariff, usage: Usage, service_tier: str = "") -> Bill:
-    """Price a call at the tier that served it, rounding up once."""
-    rates = _rates_at(tariff.prices.get(service_tier, tariff.prices[""]), usage.prompt_tokens)
-    cost, lines = Decimal(0), []
-    for meter in METERS:
-        if quantity := getattr(usage, meter):
-            rate = rates.get(meter, Decimal(0))
-            cost = _EXACT.fma(rate, quantity, cost)
-            lines.append((meter, quantity, with_markup(rate, tariff)))
+def _tool_rates(tariff: Tariff, service_tier: str) -> Rates:
+    """A tier that has no price of its own for a tool pays the standard one."""
+    standard = tariff.prices[""]
+    return standard.rates | tariff.prices.get(service_tier, standard).rates
+
+
+def _metered(tariff: Tariff, report: Report) -> Counter[tuple[str, Decimal]]:
+    """The quantity for each meter and rate, at the tier and in the region that served the call."""
+    own_price = tariff.prices.get(report.service_tier, tariff.prices[""])
+    surcharge = tariff.regions.get(report.region, 1)
+    quantities: Counter[tuple[str, Decimal]] = Counter()
+    for run in report.passes or [Pass(report.usage)]:
+        rates = _rates_at(run.price or own_price, run.usage.prompt_tokens)
+        for meter in TOKEN_METERS:
+            quantities[meter, _EXACT.multiply(rates[meter], surcharge)] += getattr(run.usage, meter)
+    rates = _tool_rates(tariff, report.service_tier)
+    for meter, uses in report.uses.items():
+        quantities[meter, rates.get(meter, Decimal(0))] += uses
+    if REQUESTS in rates and report.usage.tokens:
+        quantities[REQUESTS, rates[REQUESTS]] = 1
+    return +quantities
+
+
+def bill(tariff: Tariff, report: Report) -> Bill:
+    """Price a call, rounding up once."""
+    lines = [(meter, count, rate) for (meter, rate), count in _metered(tariff, report).items()]
+    if tariff.takes_stated_cost and report.stated_cost is not None:
+        # The quantities stay on record, and the lines still add up to the cost.
+        lines = [(meter, count, Decimal(0)) for meter, count, _ in lines]
+        lines.append((STATED_COST, 1, report.stated_cost.scaleb(6, _EXACT)))
+    cost = Decimal(0)
+    for _, count, rate in lines:
+        cost = _EXACT.fma(rate, count, cost)
     charge = 0 if tariff.externally_billed else math.ceil(with_markup(cost, tariff))
-    return Bill(math.ceil(cost), charge, lines)
+    charged_lines = [(meter, count, with_markup(rate, tariff)) for meter, count, rate in lines]
+    return Bill(math.ceil(cost), charge, charged_lines)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,32 +107,46 @@ class WorstCase:
 NOTHING = WorstCase(Fraction(0), Fraction(0))
 
 
-def worst_charge(tariff: Tariff, bound: Usage, service_tier: str = "") -> WorstCase:
-    """`bound` is the most input and provider tools. Any class, and either tier, may be billed."""
+def worst_charge(tariff: Tariff, bound: Bound, service_tier: str = "") -> WorstCase:
+    """Any class of prompt token may be billed, in any region, at this tier or the standard one."""
     if tariff.externally_billed:
         return NOTHING
-    possible = [
-        rates
-        for price in (tariff.prices[""], tariff.prices.get(service_tier, tariff.prices[""]))
-        for threshold, rates in [(-1, price.rates), *price.long_context.items()]
-        if bound.prompt_tokens > threshold
-    ]
+    surcharge = Fraction(max(tariff.regions.values(), default=1))
+    own_prices = [tariff.prices[""], tariff.prices.get(service_tier, tariff.prices[""])]
 
-    def highest(*meters: str) -> Fraction:
-        rate = max(rates.get(meter, Decimal(0)) for rates in possible for meter in meters)
+    def token_rates(prices: list[Price], prompt_tokens: int) -> tuple[Fraction, Fraction]:
+        """The highest for a token of the prompt, and for one of the output."""
+        possible = [
+            rates
+            for price in prices
+            for threshold, rates in [(-1, price.rates), *price.long_context.items()]
+            if prompt_tokens > threshold
+        ]
+        prompt = max(rates[meter] for rates in possible for meter in PROMPT_METERS)
+        output = max(rates["output_tokens"] for rates in possible)
+        return charged(prompt) * surcharge, charged(output) * surcharge
+
+    def charged(rate: Decimal) -> Fraction:
         return Fraction(with_markup(rate, tariff))
 
-    fixed = bound.prompt_tokens * highest(*_PROMPT_METERS)
-    for meter in ("web_searches", "generated_images"):
-        if quantity := getattr(bound, meter):
-            fixed += quantity * highest(meter)
-    return WorstCase(fixed, highest("output_tokens"))
+    prompt_rate, per_output_token = token_rates(own_prices, bound.prompt_tokens)
+    fixed = bound.prompt_tokens * prompt_rate
+    for run in bound.passes:
+        prompt_rate, output_rate = token_rates(
+            [run.price] if run.price else own_prices, run.usage.prompt_tokens
+        )
+        fixed += run.usage.prompt_tokens * prompt_rate + run.usage.output_tokens * output_rate
+    for meter, uses in {**bound.uses, REQUESTS: 1}.items():
+        if rate := max(price.rates.get(meter, Decimal(0)) for price in own_prices):
+            fixed += uses * charged(rate)
+    return WorstCase(fixed, per_output_token)
 
 
-def worst_tokens(tariff: Tariff, bound: Usage) -> WorstCase:
+def worst_tokens(tariff: Tariff, bound: Bound) -> WorstCase:
     if not tariff.counts_tokens:
         return NOTHING
-    return WorstCase(Fraction(bound.prompt_tokens), Fraction(1))
+    others = sum(run.usage.tokens for run in bound.passes)
+    return WorstCase(Fraction(bound.prompt_tokens + others), Fraction(1))
 
 
 def is_free(tariff: Tariff) -> bool:

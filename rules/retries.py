@@ -1,18 +1,24 @@
 """What follows a failure."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from ..contracts.errors import FailureCode
-from ..contracts.models import FailureClass, ProviderFailure
-from ..contracts.turns import End, Progress, Retries, Wait, WaitReason
+from ..contracts.history import Entry, Step
+from ..contracts.models import FailureClass, Model, ProviderFailure
+from ..contracts.text import one_line
+from ..contracts.turns import ContextState, End, Progress, Retries, Wait, WaitReason
 
 MAX_LOST_ATTEMPTS = 5
 MAX_RESENDS = 8
 MAX_OVERFLOWS = 4
+MAX_GUESSED_OVERFLOWS = 2
 MAX_SUMMARY_SHRINKS = 4
 MAX_SUMMARY_RETRIES = 3
 LONGEST_RETRY_AFTER = 900.0
+# No model's window is smaller, so a prompt of this size is never rejected for its length.
+SMALLEST_WINDOW = 256
 # With another model to turn to, a failing one gets no more retries than this.
 RETRIES_BEFORE_FALLBACK = 2
 
@@ -32,6 +38,7 @@ POLICIES = {
     FailureClass.CREDENTIALS: Policy(1, 5, FailureCode.PROVIDER_CREDENTIALS),
     FailureClass.REJECTED: Policy(0, 0, FailureCode.PROVIDER_REJECTED),
     FailureClass.OVERFLOW: Policy(0, 0, FailureCode.CONTEXT_COMPACTION_FAILED),
+    FailureClass.MALFORMED: Policy(3, 0, FailureCode.OUTPUT_INVALID),
 }
 
 
@@ -56,6 +63,18 @@ def retry_wait(failure: ProviderFailure, failures: int, clock: Clock) -> Wait:
     return Wait(WaitReason.RETRY, clock.now + timedelta(seconds=delay), detail)
 
 
+def accepted_tokens(state: ContextState, model: Model) -> int:
+    """The size of the session's last accepted prompt, or 0 if another model took that."""
+    origin, tokens = state.accepted
+    return tokens if origin == model.origin else 0
+
+
+def outgrew(state: ContextState, model: Model, tokens: int, context: Sequence[Entry]) -> bool:
+    """Whether a prompt has steps to summarise, and is larger than the last that this model took."""
+    has_steps = any(isinstance(entry.item, Step) for entry in context)
+    return has_steps and tokens > max(accepted_tokens(state, model), SMALLEST_WINDOW)
+
+
 def after_step_failure(
     progress: Progress,
     failure: ProviderFailure,
@@ -63,19 +82,33 @@ def after_step_failure(
     *,
     models: int,
     more_caution: int | None,
+    is_larger: bool,
 ) -> None:
-    """Send again, compact, withhold more, back off, fall back or fail: the first that can help."""
+    """Send again, compact, withhold more, back off, fall back or fail: the first that can help.
+
+    `is_larger` says that the prompt has outgrown the last accepted one. Providers have countless
+    wordings for an overflow, so a rejection of such a prompt is taken for one.
+    """
     retries, policy = progress.retries, POLICIES[failure.kind]
     has_fallback = progress.model_index + 1 < models
     allowed = min(policy.retries, RETRIES_BEFORE_FALLBACK) if has_fallback else policy.retries
+    may_guess = retries.overflow_guess != "wrong" and retries.overflows < MAX_GUESSED_OVERFLOWS
+    is_guess = failure.may_be_overflow and is_larger and may_guess
+    is_overflow = failure.kind is FailureClass.OVERFLOW or is_guess
     if failure.resend and retries.resends < MAX_RESENDS:
         retries.resends += 1
-    elif failure.kind is FailureClass.OVERFLOW and retries.overflows < MAX_OVERFLOWS:
+    elif is_overflow and retries.overflows < MAX_OVERFLOWS:
         retries.overflows += 1
+        retries.overflow_guess = "open" if is_guess else ""
         progress.compaction = "overflow"
     elif failure.kind is FailureClass.REJECTED and more_caution is not None:
         retries.caution = more_caution
-    elif retries.failures < allowed:
+    elif failure.kind is FailureClass.MALFORMED and retries.slips < allowed:
+        retries.slips += 1
+        progress.loosen_sampling = True
+        problem = one_line(failure.message, 300)
+        progress.notes.append(f"Your last response could not be used ({problem}). Try again.")
+    elif failure.kind is not FailureClass.MALFORMED and retries.failures < allowed:
         progress.backoff = retry_wait(failure, retries.failures, clock)
         retries.failures += 1
     else:
@@ -92,7 +125,10 @@ def _fall_back_or_fail(progress: Progress, models: int, ending: End) -> None:
 
 def after_hopeless_overflow(progress: Progress, models: int, *, can_shrink: bool) -> None:
     """The provider found the prompt too long, and compaction took nothing out of it."""
-    if can_shrink and progress.retries.overflows < MAX_OVERFLOWS:
+    if progress.retries.overflow_guess == "open":
+        # The request is sent again, and its rejection then handled like any other.
+        progress.retries.overflow_guess = "wrong"
+    elif can_shrink and progress.retries.overflows < MAX_OVERFLOWS:
         progress.retries.overflows += 1
         progress.compaction = "overflow"
     else:
@@ -102,12 +138,15 @@ def after_hopeless_overflow(progress: Progress, models: int, *, can_shrink: bool
         )
 
 
-def after_summary_failure(progress: Progress, failure: ProviderFailure, clock: Clock) -> bool:
+def after_summary_failure(
+    progress: Progress, failure: ProviderFailure, clock: Clock, *, is_larger: bool
+) -> bool:
     """Returns whether a summary is worth asking for again."""
     retries = progress.retries
+    is_overflow = failure.kind is FailureClass.OVERFLOW or (failure.may_be_overflow and is_larger)
     if failure.resend and retries.resends < MAX_RESENDS:
         retries.resends += 1
-    elif failure.kind is FailureClass.OVERFLOW and retries.summary_shrinks < MAX_SUMMARY_SHRINKS:
+    elif is_overflow and retries.summary_shrinks < MAX_SUMMARY_SHRINKS:
         retries.summary_shrinks += 1
     elif retries.summary_failures < min(POLICIES[failure.kind].retries, MAX_SUMMARY_RETRIES):
         progress.backoff = retry_wait(failure, retries.summary_failures, clock)

@@ -61,6 +61,12 @@ def tokens(size_bytes: int) -> int:
     return math.ceil(size_bytes / BYTES_PER_TOKEN)
 
 
+def template_tokens(model: Model) -> int:
+    """The most that a chat template of the operator's adds to a prompt, beyond the usual."""
+    template = model.template
+    return tokens(byte_size(template.source)) + byte_size(template.prefill) if template else 0
+
+
 def tool_output_bytes(configured_tokens: int, model: Model) -> int:
     """The most of a tool's output that goes into history. A small window lowers it."""
     third = (model.context_window - model.max_output_tokens) // 3

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from ..contracts.errors import FailureCode
 from ..contracts.history import Artifact, Block, Call, Message, Note, Phase, ProviderTool
 from ..contracts.models import Finish, Reply
+from ..contracts.money import Report
 from ..contracts.turns import End, Progress, Retries, StopReason
 from .schemas import parse_json, violation
 
@@ -61,8 +62,9 @@ def conclude(progress: Progress, reply: Reply, situation: Situation) -> Conclusi
     return Conclusion(_with_phase(blocks, "final_answer"))
 
 
-def ran_provider_tools(reply: Reply) -> bool:
-    return any(isinstance(block, ProviderTool) for block in reply.blocks)
+def ran_provider_tools(reply: Reply, report: Report) -> bool:
+    is_shown = any(isinstance(block, ProviderTool) for block in reply.blocks)
+    return is_shown or bool(report.uses) or len(report.passes) > 1
 
 
 def _answer(blocks: tuple[Block, ...]) -> str | None:

@@ -1,10 +1,15 @@
 """An operator's hooks."""
 
+import asyncio
+
+import asyncpg
 import pytest
 
 from support.tools import effects
 from support.waiting import until
+from turngate.activities.step_endings import StepEnding
 from turngate.client import pb
+from turngate.db import deltas
 from turngate.testing import Call, Gate, Reply
 from turngate.tools.hooks import Cut, CutRepetition
 
@@ -87,6 +92,38 @@ async def test_a_model_that_repeats_itself_is_cut_and_asked_again_once(deploy):
     ]
     turn = await app.run(looping, looping)
     assert (turn.state, "cut by a hook" in turn.cancel_reason) == (pb.TURN_STATE_CANCELLED, True)
+
+
+@pytest.mark.parametrize("late_write", ["before the cut commits", "after the cut commits"])
+async def test_no_delta_escapes_a_cut_however_late_its_write_is(deploy, monkeypatch, late_write):
+    go_on, has_written = asyncio.Event(), asyncio.Event()
+    app = await deploy(hooks=REPETITION)
+    fetch, commit = asyncpg.Pool.fetch, StepEnding.commit
+
+    async def slow_fetch(pool, query, *values, **options):
+        if query != deltas._APPEND or has_written.is_set():
+            return await fetch(pool, query, *values, **options)
+        await go_on.wait()
+        try:
+            return await fetch(pool, query, *values, **options)
+        finally:
+            has_written.set()
+
+    async def commit_beside_the_write(ending):
+        if late_write == "after the cut commits":
+            await commit(ending)
+        go_on.set()
+        await has_written.wait()
+        if late_write == "before the cut commits":
+            await commit(ending)
+
+    monkeypatch.setattr(asyncpg.Pool, "fetch", slow_fetch)
+    monkeypatch.setattr(StepEnding, "commit", commit_beside_the_write)
+    turn = await app.run(Reply("I will try again. " * 100, gate=Gate(390)), "Recovered")
+    kinds = [event.WhichOneof("kind") for event in await app.events(turn.session_id)]
+    texts = [delta.text for delta in await app.events(turn.session_id, "text_delta")]
+    void = kinds[: kinds.index("output_discarded")].count("text_delta")
+    assert (void, texts[void:]) == (late_write == "before the cut commits", ["Recovered"])
 
 
 async def test_tables_and_rules_are_not_taken_for_repetition():

@@ -12,7 +12,7 @@ from support.waiting import until
 from turngate.client import pb
 from turngate.contracts.config import Config
 from turngate.contracts.errors import SetupError
-from turngate.contracts.money import Usage
+from turngate.contracts.money import Report, Usage
 from turngate.providers.catalog import Catalog
 from turngate.rules.pricing import bill
 from turngate.testing import Call, Fault, Gate, Reply, Tokens
@@ -215,13 +215,12 @@ def test_with_no_file_the_vendors_models_have_catalog_prices_and_windows():
     catalog = Catalog(Config())
     sonnet = catalog.find("anthropic/claude-sonnet-4-5")
     assert (sonnet.context_window, sonnet.sampling) == (200_000, False)
-    assert (
-        bill(sonnet.tariff, Usage(100, 100, 100, 100, 100, 1)).cost_micros
-        == 300 + 30 + 375 + 600 + 1500 + 10_000
-    )
-    assert bill(sonnet.tariff, Usage(200_001)).cost_micros == 200_001 * 6
-    gpt = catalog.find("openai/gpt-5.4").tariff
-    assert bill(gpt, Usage(1000), "flex").cost_micros < bill(gpt, Usage(1000)).cost_micros == 2500
+    searched = Report(Usage(100, 100, 100, 100, 100), uses={"web_searches": 1})
+    assert bill(sonnet.tariff, searched).cost_micros == 300 + 30 + 375 + 600 + 1500 + 10_000
+    assert bill(sonnet.tariff, Report(Usage(200_001))).cost_micros == 200_001 * 6
+    gpt, report = catalog.find("openai/gpt-5.4").tariff, Report(Usage(1000))
+    flex = Report(Usage(1000), service_tier="flex")
+    assert bill(gpt, flex).cost_micros < bill(gpt, report).cost_micros == 2500
     with pytest.raises(LookupError, match="has no price"):
         catalog.find("openai/not-a-model")
 

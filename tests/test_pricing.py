@@ -1,48 +1,73 @@
 """The arithmetic of prices and holds."""
 
 import math
+from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from turngate.contracts.money import METERS, Price, Tariff, Usage
+from turngate.contracts.money import TOKEN_METERS, Bound, Pass, Price, Report, Tariff, Usage
 from turngate.rules import admission, pricing
 
+TOOL_METERS = ("web_searches", "x_search_uses")
+METERS = (*TOKEN_METERS, *TOOL_METERS)
 rates = st.fixed_dictionaries({meter: st.decimals(0, 500, places=6) for meter in METERS})
 prices = st.builds(Price, rates, st.dictionaries(st.integers(1, 10**6), rates, max_size=2))
 tariffs = st.builds(
-    Tariff, st.fixed_dictionaries({"": prices, "priority": prices}), st.decimals(0, 300, places=3)
+    Tariff,
+    st.fixed_dictionaries({"": prices, "priority": prices}),
+    st.decimals(0, 300, places=3),
+    regions=st.sampled_from([{}, {"us": Decimal("1.1")}]),
 )
-usages = st.builds(Usage, **{meter: st.integers(0, 400_000) for meter in METERS})
+usages = st.builds(Usage, **{meter: st.integers(0, 400_000) for meter in TOKEN_METERS})
 tiers = st.sampled_from(["", "priority"])
+reports = st.builds(
+    Report,
+    usages,
+    service_tier=tiers,
+    uses=st.fixed_dictionaries({meter: st.integers(0, 50) for meter in TOOL_METERS}),
+    region=st.sampled_from(["", "us"]),
+)
 
 
-@given(tariffs, usages, tiers)
-def test_a_charge_is_its_line_items_rounded_up_once(tariff, usage, tier):
-    bill = pricing.bill(tariff, usage, tier)
+@given(tariffs, reports, st.none() | st.decimals(0, 9, places=10))
+def test_a_charge_is_its_line_items_rounded_up_once(tariff, report, stated):
+    bill = pricing.bill(
+        replace(tariff, takes_stated_cost=True), replace(report, stated_cost=stated)
+    )
     exact = sum(
         quantity * Fraction(Decimal(pricing.plain(rate))) for _, quantity, rate in bill.lines
     )
     assert bill.charge_micros == math.ceil(exact)
     assert bill.cost_micros == math.ceil(exact / (1 + Fraction(tariff.markup_percent) / 100))
+    used = {meter: getattr(report.usage, meter) for meter in TOKEN_METERS} | report.uses
+    used["stated_cost"] = stated is not None
     assert {meter: quantity for meter, quantity, _ in bill.lines} == {
-        m: n for m in METERS if (n := getattr(usage, m))
+        meter: quantity for meter, quantity in used.items() if quantity
     }
 
 
-@given(tariffs, usages, tiers, st.booleans(), st.integers(0, 10**5), st.integers(0, 10**5))
+@given(
+    tariffs,
+    reports,
+    tiers,
+    st.lists(st.builds(Pass, usages, price=st.none() | prices), max_size=2),
+    st.integers(0, 10**5),
+    st.integers(0, 10**5),
+)
 def test_no_call_within_its_bounds_costs_more_than_its_hold(
-    tariff, usage, tier, is_demoted, more_in, more_out
+    tariff, report, tier, advice, more_in, more_out
 ):
-    bound = Usage(
-        usage.prompt_tokens + more_in,
-        web_searches=usage.web_searches,
-        generated_images=usage.generated_images,
-    )
+    usage = report.usage
+    bound = Bound(usage.prompt_tokens + more_in, report.uses, tuple(advice))
     hold = pricing.worst_charge(tariff, bound, tier).at(usage.output_tokens + more_out)
-    assert pricing.bill(tariff, usage, "" if is_demoted else tier).charge_micros <= hold
+    # The call may be served at the tier that it asked for, or at the standard one.
+    served = replace(
+        report, service_tier=min(tier, report.service_tier), passes=(Pass(usage), *advice)
+    )
+    assert pricing.bill(tariff, served).charge_micros <= hold
 
 
 budgets = st.builds(
@@ -59,8 +84,8 @@ budgets = st.builds(
 )
 def test_a_grant_is_the_most_that_every_budget_covers(tariff, prompt, budgets, most):
     needs = {
-        "cost": pricing.worst_charge(tariff, Usage(prompt)),
-        "tokens": pricing.worst_tokens(tariff, Usage(prompt)),
+        "cost": pricing.worst_charge(tariff, Bound(prompt)),
+        "tokens": pricing.worst_tokens(tariff, Bound(prompt)),
     }
 
     def is_covered(cap):

@@ -183,7 +183,7 @@ async def test_a_provider_run_search_is_recorded_with_its_citations_and_metered(
         assert [c.url for c in (*search.citations, *message.citations)] == [
             "https://example.com/a"
         ] * 2
-        assert (reply.report.usage.web_searches, blocks(reply, ToolCall)) == (1, [])
+        assert (reply.report.uses, blocks(reply, ToolCall)) == ({"web_searches": 1}, [])
         await wire.call(
             "ok", items=[*wire.request.items, Step("", "", reply.blocks), *wire.request.items]
         )

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.frames import chunk, fragment
 from support.providers import APIS, REQUEST, decode, exchange, results_for
 from turngate.contracts.history import Step
 from turngate.contracts.models import FailureClass, Finish, ProviderFailure
@@ -15,14 +16,6 @@ from turngate.providers import failures
 from turngate.providers.sse import EventParser
 from turngate.testing import Call, Reply, Request
 from turngate.testing.simulator.server import _answer
-
-
-def chunk(finish=None, **delta):
-    return {"choices": [{"delta": delta, "finish_reason": finish}]}
-
-
-def fragment(arguments, name=None, **more):
-    return chunk(tool_calls=[{"function": {"name": name, "arguments": arguments}, **more}])
 
 
 def replayed(reply, **settings):

@@ -2,7 +2,8 @@
 
     REAL_MODEL_URL=http://127.0.0.1:8089/v1 REAL_MODEL=smollm2 pytest tests/test_real_model.py
 
-REAL_MODEL_KEY is its key, and REAL_MODEL_APIS the protocols to try (default: all three). With
+REAL_MODEL_KEY is its key, and REAL_MODEL_APIS the protocols to try. The default is all that can be:
+`openai-completions` needs REAL_MODEL_TEMPLATE, the file with the model's chat template. With
 REAL_MODEL_WINDOW, a small context that the server really has, its overflow is tried too.
 """
 
@@ -18,9 +19,11 @@ from support.providers import APIS
 from turngate.client import pb
 
 URL = os.environ.get("REAL_MODEL_URL", "")
+TEMPLATE = os.environ.get("REAL_MODEL_TEMPLATE")
+USUAL_APIS = " ".join([*APIS, *["openai-completions"] * bool(TEMPLATE)])
 pytestmark = [
     pytest.mark.skipif(not URL, reason="REAL_MODEL_URL is not set"),
-    pytest.mark.parametrize("api", os.environ.get("REAL_MODEL_APIS", " ".join(APIS)).split()),
+    pytest.mark.parametrize("api", os.environ.get("REAL_MODEL_APIS", USUAL_APIS).split()),
 ]
 
 
@@ -49,13 +52,12 @@ async def tapped(deploy, api):
     tap.add_routes([web.post("/v1/{path:.+}", forward)])
     await (runner := web.AppRunner(tap)).setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
-    provider = {
-        "base_url": f"http://127.0.0.1:{runner.addresses[0][1]}/v1",
-        "first_frame_seconds": 300,
-    }
+    provider = {"base_url": f"http://127.0.0.1:{runner.addresses[0][1]}/v1"}
     provider |= {"api_key_env": "REAL_MODEL_KEY"} if "REAL_MODEL_KEY" in os.environ else {}
     price = {"input": 1, "output": 5, "cache_read": 0.125, "cache_write": 1}
     model = {"upstream": os.environ["REAL_MODEL"], "max_output_tokens": 200, "price": price}
+    if api == "openai-completions":
+        model["chat_template"] = os.path.abspath(TEMPLATE)
     yield await deploy(api, providers={"sim": provider}, models={"sim": model}), reports
     await runner.cleanup()
 

@@ -13,35 +13,41 @@ _TOOL_ID = re.compile(r"[a-zA-Z0-9_-]+")
 
 
 class Malformed(Exception):
-    pass
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.field = field
 
 
-def _require(condition: object, problem: str) -> None:
+def require(condition: object, problem: str, field: str | None = None) -> None:
     if not condition:
-        raise Malformed(problem)
+        raise Malformed(problem, field)
 
 
 def read(request: Request, earlier_input: list[Json]) -> None:
     """Fill the request in. `earlier_input` is what a `previous_response_id` stands for."""
     body = request.body
     try:
-        _require(body.get("model"), "model is required")
-        _require(
+        require(body.get("model"), "model is required")
+        require(
             body.get("stream") or request.transport == "websocket", "only streams are simulated"
         )
         if request.api == "openai-chat":
             _read_chat(request)
+        elif request.api == "openai-completions":
+            request.messages.append(Message("user", body["prompt"]))
+            request.max_output_tokens = body.get("max_tokens", 16)
         elif request.api == "anthropic":
             _read_anthropic(request)
         else:
             _read_responses(request, [*earlier_input, *body["input"]])
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise Malformed(f"the request has the wrong shape: {error!r}") from None
-    _require(request.messages, "there must be at least one message")
-    _require(len(set(request.tools)) == len(request.tools), "tool names must be unique")
-    _require(len(request.tools) <= 128, "there may be 128 tools at most")
+    require(request.messages, "there must be at least one message")
+    require(len(set(request.tools)) == len(request.tools), "tool names must be unique")
+    require(len(request.tools) <= 128, "there may be 128 tools at most")
     names = [*request.tools, *(call.name for m in request.messages for call in m.calls)]
-    _require(all(map(_NAME.fullmatch, names)), f"a tool's name must match {_NAME.pattern}")
+    require(all(map(_NAME.fullmatch, names)), f"a tool's name must match {_NAME.pattern}")
     _check_pairs(request.messages)
 
 
@@ -50,25 +56,23 @@ def _check_pairs(messages: list[Message]) -> None:
     unanswered: list[str | None] = []
     for message in messages:
         if message.role == "tool":
-            _require(
-                message.call_id in unanswered, f"no call precedes the result {message.call_id}"
-            )
+            require(message.call_id in unanswered, f"no call precedes the result {message.call_id}")
             unanswered.remove(message.call_id)
             continue
-        _require(not unanswered, f"the calls {unanswered} have no results directly after them")
+        require(not unanswered, f"the calls {unanswered} have no results directly after them")
         for call in message.calls:
-            _require(call.id and call.id not in seen, f"the call id {call.id} is not unique")
-            _require(
-                isinstance(json.loads(call.text), dict), "a call's arguments must be an object"
-            )
+            require(call.id and call.id not in seen, f"the call id {call.id} is not unique")
+            require(isinstance(json.loads(call.text), dict), "a call's arguments must be an object")
             seen.add(call.id)
             unanswered.append(call.id)
-    _require(not unanswered, f"the calls {unanswered} have no results")
+    require(not unanswered, f"the calls {unanswered} have no results")
 
 
 def _add_content(message: Message, content: Any) -> Message:
     parts: list[Json] = [{"text": content}] if isinstance(content, str) else content or []
     for part in parts:
+        if part.get("type") == "thinking":
+            continue
         if "text" in part:
             message.text += ("\n\n" if message.text else "") + part["text"]
             continue
@@ -80,9 +84,9 @@ def _add_content(message: Message, content: Any) -> Message:
 
 def _read_chat(request: Request) -> None:
     body = request.body
-    request.tools = [tool["function"]["name"] for tool in body.get("tools", ())]
+    request.tools = [t["function"]["name"] for t in body.get("tools", ()) if "function" in t]
     request.max_output_tokens = body.get("max_completion_tokens") or body.get("max_tokens") or 0
-    _require(request.tools or "tool_choice" not in body, "tool_choice needs tools")
+    require(request.tools or "tool_choice" not in body, "tool_choice needs tools")
     for sent in body["messages"]:
         if sent["role"] in ("system", "developer"):
             request.instructions += sent["content"]
@@ -97,8 +101,8 @@ def _read_chat(request: Request) -> None:
         message.reasoning = [
             sent[name] for name in ("reasoning_content", "reasoning") if sent.get(name)
         ]
-        _require(message.role == "user" or not message.images, "only user messages may have images")
-        _require(
+        require(message.role == "user" or not message.images, "only user messages may have images")
+        require(
             sent.get("content") is not None or message.calls, "a message needs content or calls"
         )
         request.messages.append(message)
@@ -117,11 +121,12 @@ def _read_responses(request: Request, items: list[Json]) -> None:
     request.max_output_tokens = body.get("max_output_tokens") or 0
     for item in items:
         kind = item.get("type", "message")
-        is_whole = "id" not in item or body.get("store") or item.get("encrypted_content")
-        _require(is_whole, f"item {item.get('id')} not found: items are not stored")
+        is_sealed = item.get("encrypted_content") or kind.startswith("program")
+        is_whole = "id" not in item or body.get("store") or is_sealed
+        require(is_whole, f"item {item.get('id')} not found: items are not stored")
         if kind == "reasoning":
             opaque = item["encrypted_content"]
-            _require(
+            require(
                 opaque.startswith(f"sealed:{request.model}:"), "the encrypted content is invalid"
             )
             _assistant(request).reasoning.append(opaque)
@@ -131,6 +136,8 @@ def _read_responses(request: Request, items: list[Json]) -> None:
             request.messages.append(
                 _add_content(Message("tool", call_id=item["call_id"]), item["output"])
             )
+        elif kind != "message":
+            _assistant(request)
         elif item["role"] == "assistant":
             _add_content(_assistant(request), item["content"])
         else:
@@ -148,23 +155,30 @@ def _read_anthropic(request: Request) -> None:
     request.instructions = _add_content(Message("user"), body.get("system")).text
     request.tools = [tool["name"] for tool in body.get("tools", ()) if "input_schema" in tool]
     request.max_output_tokens = body["max_tokens"]
-    _require(request.headers.get("anthropic-version"), "the anthropic-version header is required")
-    _require(body["messages"][0]["role"] == "user", "the first message must be the user's")
-    _require(
+    require(request.headers.get("anthropic-version"), "the anthropic-version header is required")
+    require(body["messages"][0]["role"] == "user", "the first message must be the user's")
+    require(
         json.dumps(body).count('"cache_control": {') <= 4,
         "there may be 4 cache breakpoints at most",
     )
+    uses: set[str] = set()
     for sent in body["messages"]:
         content = sent["content"]
-        _require(content, "a message's content may not be empty")
+        require(content, "a message's content may not be empty")
         for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
             _read_block(request, sent["role"], block)
+            if block["type"].endswith("_tool_use"):
+                uses.add(block["id"])
+            elif block["type"].endswith("_tool_result"):
+                require(
+                    block["tool_use_id"] in uses, f"no server tool use precedes {block['type']}"
+                )
 
 
 def _read_block(request: Request, role: str, block: Json) -> None:
     kind = block["type"]
     texts = [part for part in (block, *(block.get("content") or ())) if isinstance(part, dict)]
-    _require(
+    require(
         all(p["text"].strip() for p in texts if p["type"] == "text"), "text blocks may not be blank"
     )
     if kind == "tool_result":
@@ -173,14 +187,14 @@ def _read_block(request: Request, role: str, block: Json) -> None:
     elif role == "user":
         request.messages.append(_add_content(Message("user"), [block]))
     elif kind == "tool_use":
-        _require(_TOOL_ID.fullmatch(block["id"]), f"a tool_use id must match {_TOOL_ID.pattern}")
+        require(_TOOL_ID.fullmatch(block["id"]), f"a tool_use id must match {_TOOL_ID.pattern}")
         _assistant(request).calls.append(
             Call(block["name"], json.dumps(block["input"]), block["id"])
         )
     elif kind == "thinking":
         is_continued = bool(request.messages) and request.last.role == "assistant"
         expected = signature(request, request.messages, block["thinking"])
-        _require(
+        require(
             is_continued or block["signature"] == expected,
             "a thinking block's signature is invalid",
         )

@@ -6,8 +6,9 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ...contracts.config import Api
 from .conversations import signature
-from .script import Api, Call, Fault, Json, Mark, Reply, Request, Tokens
+from .script import Call, Fault, Json, Mark, Reply, Request, Tokens
 
 Frames = Iterator[Json | Mark]
 
@@ -20,6 +21,7 @@ _ERRORS = {
     "auth": (401, "invalid_api_key", "authentication_error", "Incorrect API key: {key}"),
     "overflow": (400, "context_length_exceeded", "invalid_request_error", "prompt is too long"),
     "invalid": (400, "invalid_prompt", "invalid_request_error", "The request was refused."),
+    "malformed": (400, "tool_use_failed", "invalid_request_error", "Failed to call a function."),
 }
 
 
@@ -34,7 +36,8 @@ def error(request: Request, fault: Fault) -> tuple[int, Json]:
     if request.api == "anthropic":
         status = {"overloaded": 529, "quota": 402}.get(fault.kind, status)
         return status, {"type": "error", "error": {"type": kind, "message": message}}
-    return status, {"error": {"code": code, "type": kind, "message": message, "param": None}}
+    details = {"code": code, "type": kind, "message": message, "param": request.rejected_field}
+    return status, {"error": details}
 
 
 def keep_alive(api: Api) -> Json | None:
@@ -54,7 +57,12 @@ class Answer:
     finish: str
 
     def frames(self) -> Frames:
-        writers = {"openai-chat": _chat, "openai-responses": _responses, "anthropic": _anthropic}
+        writers = {
+            "openai-chat": _chat,
+            "openai-responses": _responses,
+            "openai-completions": _completions,
+            "anthropic": _anthropic,
+        }
         yield "start"
         yield from writers[self.request.api](self)
 
@@ -100,17 +108,50 @@ def _chat(answer: Answer) -> Frames:
     usual = "tool_calls" if answer.calls else "stop"
     yield frame({}, {"length": "length", "refusal": "content_filter"}.get(answer.finish, usual))
     if used := answer.usage:
-        usage = {
-            "prompt_tokens": used.prompt,
-            "completion_tokens": used.output,
-            "total_tokens": used.prompt + used.output,
-            "prompt_tokens_details": {
-                "cached_tokens": used.cache_read,
-                "cache_write_tokens": used.cache_write,
-            },
-            "completion_tokens_details": {"reasoning_tokens": used.reasoning},
-        }
-        yield {**head, "choices": [], "usage": usage}
+        yield {**head, "choices": [], "usage": _chat_usage(used)}
+
+
+def _chat_usage(used: Tokens) -> Json:
+    return {
+        "prompt_tokens": used.prompt,
+        "completion_tokens": used.output,
+        "total_tokens": used.prompt + used.output,
+        "prompt_tokens_details": {
+            "cached_tokens": used.cache_read,
+            "cache_write_tokens": used.cache_write,
+        },
+        "completion_tokens_details": {"reasoning_tokens": used.reasoning},
+    }
+
+
+def _completions(answer: Answer) -> Frames:
+    """Reasoning and calls are in the text, as open models write them."""
+    request = answer.request
+    head = {
+        "id": request.response_id,
+        "object": "text_completion",
+        "created": 1,
+        "model": request.model,
+    }
+
+    def frame(text: str, finish: str | None = None) -> Json:
+        return {**head, "choices": [{"index": 0, "text": text, "finish_reason": finish}]}
+
+    if answer.reply.reasoning:
+        yield frame(f"<think>{answer.reply.reasoning}</think>")
+    yield 0
+    for count, chunk in enumerate(answer.chunks, 1):
+        yield frame(chunk)
+        yield count
+    for call in answer.calls:
+        yield frame(f'<tool_call>{{"name": {json.dumps(call.name)}, ')
+        if call is answer.calls[-1]:
+            yield "open_call"
+        yield frame(f'"arguments": {call.text}}}</tool_call>')
+    yield "calls"
+    yield frame("", {"length": "length", "refusal": "content_filter"}.get(answer.finish, "stop"))
+    if answer.usage:
+        yield {**head, "choices": [], "usage": _chat_usage(answer.usage)}
 
 
 def _responses(answer: Answer) -> Frames:

@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Api = Literal["openai-chat", "openai-responses", "anthropic"]
+from ...contracts.config import Api
+
 Json = dict[str, Any]
 # A place in a stream: after this many chunks of text, before any frame, inside the last call, or
 # before the last frames.
@@ -84,6 +85,7 @@ class Fault:
         "auth",
         "overflow",
         "invalid",
+        "malformed",
         "drop",
         "end",
         "stall",
@@ -142,8 +144,9 @@ class Request:
     messages: list[Message] = field(default_factory=list)
     tools: list[str] = field(default_factory=list)
     max_output_tokens: int = 0
-    # Why it was refused as malformed, if it was.
+    # Why it was refused as malformed, if it was, and the field that is to blame.
     rejection: str = ""
+    rejected_field: str | None = None
     response_id: str = ""
     # What was reported, once the stream has been sent to its end.
     usage: Tokens | None = None

@@ -15,14 +15,16 @@ from typing import Self
 
 from aiohttp import WSMsgType, web
 
-from . import conversations, frames
-from .script import Api, Fault, Json, Reply, Request, Tokens
+from ...contracts.config import Api, Dialect
+from . import conversations, frames, vendors
+from .script import Fault, Json, Reply, Request, Tokens
 
 Scripted = Reply | Fault | str
 Send = Callable[[Json | str | None], Awaitable[None]]
 _PATHS: dict[str, Api] = {
     "/v1/chat/completions": "openai-chat",
     "/v1/responses": "openai-responses",
+    "/v1/completions": "openai-completions",
     "/v1/messages": "anthropic",
 }
 
@@ -58,6 +60,10 @@ class Simulator:
         )
         # A longer prompt is refused as an overflow.
         self.context_window: int | None = None
+        # On OpenAI's protocols, the vendor whose further rules it enforces.
+        self.dialect: Dialect = "generic"
+        # OpenAI gives reasoning summaries only to organisations that it has verified.
+        self.is_verified = True
         self.accepts_websockets = True
         # Answer every `previous_response_id` as a server that has lost it.
         self.forgets_responses = False
@@ -67,7 +73,10 @@ class Simulator:
         self._script.extend(replies)
 
     def config(self, api: Api = "openai-chat") -> str:
-        """TOML for a provider and a model that are both called `simulated`."""
+        """TOML for a provider and a model that are both called `simulated`.
+
+        The model's table comes last, so that `openai-completions` can add its `chat_template`.
+        """
         return f"""
 [providers.simulated]
 api = "{api}"
@@ -104,7 +113,10 @@ price = {{ input = 1.0, output = 5.0, cache_read = 0.1, cache_write = 1.25 }}
         request.response_id = f"resp_{secrets.token_hex(12)}"
         try:
             conversations.read(request, earlier_input)
-        except (conversations.Malformed, ValueError) as problem:
+            vendors.check(request, self.dialect, self.is_verified)
+        except conversations.Malformed as problem:
+            request.rejection, request.rejected_field = problem.message, problem.field
+        except ValueError as problem:
             request.rejection = str(problem)
         self.requests.append(request)
         if request.rejection:
@@ -137,7 +149,7 @@ price = {{ input = 1.0, output = 5.0, cache_read = 0.1, cache_write = 1.25 }}
                 data = json.dumps(frame) if isinstance(frame, dict) else frame
                 await response.write(f"{name}data: {data}\n\n".encode() if data else b": alive\n\n")
 
-            if await _play(answer, send, http) and api == "openai-chat":
+            if await _play(answer, send, http) and api in ("openai-chat", "openai-completions"):
                 await send("[DONE]")
             return response
         except ConnectionError:

@@ -13,7 +13,7 @@ from turngate.contracts.config import ProviderConfig
 from turngate.contracts.history import Text, ToolOutput, UserMessage
 from turngate.contracts.models import Model, ModelRequest, ProviderFailure, ToolSpec
 from turngate.contracts.money import Tariff
-from turngate.providers.exchange import Exchange
+from turngate.providers.exchange import PROTOCOLS, Exchange
 from turngate.providers.http import http_client
 from turngate.providers.provider import Provider
 from turngate.testing import Simulator
@@ -34,8 +34,8 @@ def results_for(step):
 
 
 def exchange(api, request=REQUEST, emit=lambda delta: None, **settings):
-    config = ProviderConfig(api=api, base_url="http://127.0.0.1:9/v1", **settings)
-    return Exchange(config, request, "", emit)
+    config = ProviderConfig(**{"api": api, "base_url": "http://127.0.0.1:9/v1", **settings})
+    return Exchange(config, request, PROTOCOLS[api].body(config, request), "", emit)
 
 
 def decode(api, frames, request=REQUEST, emit=lambda delta: None, **settings):

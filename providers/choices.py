@@ -1,0 +1,58 @@
+"""What the streams of Chat Completions and Completions share: all that is around the text."""
+
+from abc import abstractmethod
+
+from ..contracts.models import Finish
+from . import failures
+from .dialects import dialect_of
+from .endings import finish_of
+from .protocol import Json, Reader
+from .usage import has_tokens, with_usage
+
+
+class ChoicesReader(Reader):
+    is_refusal = False
+    # Usage has come in a frame of its own, after the last output.
+    _has_final_usage = False
+
+    @abstractmethod
+    def take(self, choice: Json, frame: Json) -> bool:
+        """Read a choice's output. Returns whether there was any."""
+
+    def feed(self, frame: Json) -> bool:
+        reply, is_first = self.reply, False
+        if not reply.response_id:
+            is_first = bool(frame.get("id"))
+            reply.response_id = frame.get("id") or ""
+            reply.served_model = frame.get("model") or reply.served_model
+        if tier := frame.get("service_tier"):
+            reply.service_tier = tier
+        choice = (frame.get("choices") or [{}])[0]
+        groq = frame.get("x_groq") or {}
+        error = frame.get("error") or choice.get("error") or groq.get("error")
+        has_usage = False
+        for holder in (groq, choice, error, frame):
+            if isinstance(holder, dict) and "usage" in holder and has_tokens(holder["usage"]):
+                reply.reported, has_usage = with_usage(reply.reported, holder["usage"]), True
+        if error or frame.get("object") == "error":
+            raise failures.from_error(error or frame)
+        has_output = self.take(choice, frame)
+        self._has_final_usage = not has_output and (has_usage or self._has_final_usage)
+        if reason := choice.get("finish_reason"):
+            # OpenRouter says `stop` for some endings that the provider behind it calls a failure.
+            if str(native := choice.get("native_finish_reason")).startswith("MALFORMED_"):
+                reason = native
+            self._finish(finish_of(reason))
+        return is_first or has_output or bool(reason)
+
+    def _finish(self, finish: Finish) -> None:
+        """A later `stop` does not undo an ending that was no answer."""
+        if self.reply.finish in (None, Finish.STOP):
+            self.reply.finish = Finish.REFUSAL if self.is_refusal else finish
+
+    def done(self) -> None:
+        # Gateways also say this after losing their upstream, so alone it proves nothing.
+        are_whole = all(d.is_whole for d in self.reply.drafts.values() if d.kind == "call")
+        if are_whole and (self._has_final_usage or dialect_of(self.config) == "ollama"):
+            self._finish(Finish.STOP)
+        super().done()

@@ -1,0 +1,98 @@
+"""A prompt that is too long leads to a summary, in whatever words the provider says so."""
+
+import json
+
+import pytest
+
+from turngate.providers import failures
+from turngate.testing import Fault
+
+FACT = "Fact {} is " + "worth keeping. " * 60
+
+
+def kind_of(status, error):
+    return failures.from_response(status, json.dumps(error).encode(), {}).kind
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "This model's maximum prompt length is 8000 but the request contains 9100 tokens.",
+        "Input is too long for requested model.",
+        "Please reduce the length of the messages or completion.",
+        "Your input exceeds the context window of this model.",
+        "The input (9100 tokens) is longer than the model's context length (8000 tokens).",
+        "invalid params, context window exceeds limit",
+        "input length and `max_tokens` exceed context limit: 7000 + 2000 > 8000",
+    ],
+)
+def test_known_wordings_are_an_overflow_in_any_envelope(message):
+    relayed = {"message": "Provider returned error", "metadata": {"raw": message}}
+    envelopes = [
+        {"error": {"message": message}},
+        {"code": "x", "error": message},
+        {"detail": message},
+    ]
+    assert {kind_of(400, each) for each in (*envelopes, {"error": relayed})} == {"overflow"}
+
+
+def test_a_request_over_the_limit_for_a_whole_minute_is_an_overflow_and_others_wait():
+    error = {"code": "rate_limit_exceeded", "message": "Request too large for model `m` on TPM"}
+    assert kind_of(413, {"error": error}) == "overflow"
+    assert (
+        kind_of(429, {"error": error | {"message": "Too many tokens, please wait"}})
+        == "rate_limited"
+    )
+
+
+def is_summary(request):
+    return request.instructions.startswith("Summarise")
+
+
+@pytest.mark.parametrize("facts_a_turn", [1, 4])
+async def test_a_rejection_of_a_larger_prompt_leads_to_a_summary(app, facts_a_turn):
+    def small_model(request):
+        if request.prompt_tokens > 1500:
+            return Fault("invalid")
+        return "A summary." if is_summary(request) else "Noted."
+
+    app.sim.respond = small_model
+    session = await app.session()
+    for number in range(10):
+        assert (await session.run(FACT.format(number) * facts_a_turn)).output == "Noted."
+    done = await app.events(session.id, "context_compacted")
+    assert {(compaction.trigger, compaction.elided) for compaction in done} == {("overflow", False)}
+    assert "left out" not in str(app.sim.requests[-1].body)
+
+
+async def test_a_guess_that_gets_no_summary_leaves_the_history_whole(app):
+    session = await app.session()
+    app.sim.respond = lambda request: "Noted."
+    for number in range(5):
+        await session.run(FACT.format(number))
+    app.sim.respond = lambda request: Fault("invalid")
+    assert (await (await session.start("And now?")).wait()).failure.code == "provider_rejected"
+    summaries = [request for request in app.sim.requests if is_summary(request)]
+    assert (
+        min(request.prompt_tokens for request in summaries)
+        > 0.9 * app.sim.requests[4].prompt_tokens
+    )
+    app.sim.respond = lambda request: "Noted."
+    await session.run("And now?")
+    assert all(f"Fact {number}" in str(app.sim.requests[-1].body) for number in range(5))
+    assert await app.events(session.id, "context_compacted") == []
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "may_be"),
+    [
+        (400, {"message": "Nope."}, True),
+        (422, {"message": {"detail": [{"msg": "Nope."}]}}, True),
+        (404, {"message": "Nope."}, False),
+        (400, {"message": "Invalid `signature` in `thinking` block"}, False),
+        (400, {"code": "content_filter"}, False),
+    ],
+)
+def test_a_rejection_that_names_another_cause_is_no_overflow(status, error, may_be):
+    failure = failures.from_response(status, json.dumps({"error": error}).encode(), {})
+    assert (failure.kind, failure.may_be_overflow) == ("rejected", may_be)

@@ -1,0 +1,435 @@
+"""Streams as real vendors send them: what is read, what is billed, and what goes back."""
+
+import json
+from dataclasses import replace
+from decimal import Decimal
+from itertools import count
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support.frames import USAGE, chunk, event, fragment, message, response, said, text_block
+from support.providers import REQUEST, decode, exchange, results_for
+from support.recordings import LATER_ANSWER, Replay, check, replaying, sse
+from turngate.contracts.history import Step
+from turngate.contracts.models import FailureClass, Finish, ProviderFailure
+from turngate.contracts.money import Usage
+from turngate.providers.sse import EventParser
+
+PAGE = {"type": "web_search_result", "url": "https://example.com", "encrypted_content": "sealed"}
+SEARCH = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "it"}}
+FOUND = {"type": "web_search_tool_result", "tool_use_id": "s", "content": [PAGE]}
+CITATION = {"type": "web_search_result_location", "url": PAGE["url"], "encrypted_index": "i"}
+CODE = {"type": "server_tool_use", "id": "c", "name": "code_execution", "input": {"code": "f()"}}
+CALLER = {"type": "code_execution_20260120", "tool_id": "c"}
+CALL = {"type": "tool_use", "id": "t", "name": "lookup", "input": {"key": "a"}}
+LOOKUP = [{"name": "lookup", "arguments": {"key": "a"}}]
+FUNCTION = {"type": "function_call", "call_id": "c", "name": "lookup", "arguments": '{"key": "a"}'}
+PROGRAM = {"type": "program", "id": "p", "call_id": "pc", "code": "f()", "fingerprint": "print"}
+THOUGHT = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}
+
+
+def tokens(prompt=100, output=10, cache_read=0, cache_write=0):
+    return {"input": prompt, "cache_read": cache_read, "cache_write": cache_write, "output": output}
+
+
+def expecting(text="Hi", end="answer", **more):
+    return {"text": text, "tool_calls": [], "usage": tokens(), "end": end, "send_back": []} | more
+
+
+CASES = {
+    "a search with citations": (
+        "anthropic",
+        message(SEARCH, FOUND, text_block("Hi", CITATION), text_block(" "), text_block("there")),
+        expecting(
+            "Hi there",
+            send_back=[SEARCH, FOUND, {"type": "text", "text": "Hi", "citations": [CITATION]}],
+            web_searches=1,
+            provider_tool_uses={"web_search": 1},
+        ),
+    ),
+    "a compaction, with its own tokens": (
+        "anthropic",
+        message(
+            [
+                {"type": "compaction", "content": None},
+                {"type": "compaction_delta", "content": "So far.", "encrypted_content": "sealed"},
+            ],
+            text_block("Hi"),
+            totals={
+                "iterations": [
+                    {"type": "compaction", "input_tokens": 5, "cache_read_input_tokens": 9000},
+                    {"type": "message", "input_tokens": 100, "output_tokens": 10},
+                ]
+            },
+        ),
+        expecting(
+            usage=tokens(105, cache_read=9000),
+            send_back=[{"type": "compaction", "content": "So far.", "encrypted_content": "sealed"}],
+        ),
+    ),
+    "a call inside message_start": (
+        "anthropic",
+        [
+            {
+                "type": "message_start",
+                "message": {
+                    "content": [CALL | {"caller": CALLER}],
+                    "stop_reason": "tool_use",
+                    "usage": {"input_tokens": 100, "output_tokens": 10},
+                },
+            },
+            {"type": "message_stop"},
+        ],
+        expecting("", "tool_calls", tool_calls=LOOKUP, send_back=[CALL | {"caller": CALLER}]),
+    ),
+    "totals that repeat the prompt as zero, in the US": (
+        "anthropic",
+        message(
+            text_block("Hi"),
+            start={"cache_read_input_tokens": 700, "inference_geo": "us"},
+            totals={"input_tokens": 0, "cache_read_input_tokens": 0},
+        ),
+        expecting(usage=tokens(cache_read=700)),
+    ),
+    "code that the provider runs": (
+        "anthropic",
+        message(CODE, {"type": "code_execution_tool_result", "tool_use_id": "c"}, text_block("Hi")),
+        expecting(provider_tool_uses={"code_execution": 1}, send_back=[CODE]),
+    ),
+    "a slip that Anthropic notices": (
+        "anthropic",
+        message(CALL, stop="schema_enforcement_failed"),
+        expecting("", "error", error={"model_fault": True}),
+    ),
+    "a slip that Groq notices": (
+        "openai-chat",
+        [chunk(reasoning="Hm."), {"error": {"code": "tool_use_failed", "status_code": 400}}],
+        expecting("", "error", usage=None, error={"model_fault": True}),
+    ),
+    "half an answer and a network error, with its usage later": (
+        "openai-chat",
+        [chunk(content="Half an"), chunk("network_error"), {"usage": USAGE}, "[DONE]"],
+        expecting("", "error", error={"model_fault": False}),
+    ),
+    "typed parts, and usage under x_groq": (
+        "openai-chat",
+        [
+            chunk(content=[THOUGHT]),
+            chunk(content=[{"type": "text", "text": "Hi"}]),
+            chunk("eos") | {"x_groq": {"usage": USAGE}},
+        ],
+        expecting(send_back=[THOUGHT]),
+    ),
+    "OpenRouter's search and cost": (
+        "openai-chat",
+        [
+            chunk("stop", content="Hi"),
+            {
+                "usage": USAGE
+                | {"cost": 0.0133176, "server_tool_use_details": {"web_search_requests": 2}}
+            },
+        ],
+        expecting(web_searches=2, reported_cost_usd=0.0133176),
+    ),
+    "xAI's search and cost": (
+        "openai-responses",
+        response(
+            {"type": "web_search_call", "name": "web_search", "arguments": "{}", "call_id": ""},
+            said("Hi"),
+            usage={"cost_in_usd_ticks": 51_721_250},
+        ),
+        expecting(
+            web_searches=1, provider_tool_uses={"web_search": 1}, reported_cost_usd=0.005172125
+        ),
+    ),
+    "OpenAI's hosted tools": (
+        "openai-responses",
+        response(
+            {"type": "file_search_call", "id": "f", "queries": ["it"]},
+            {"type": "code_interpreter_call", "id": "c", "container_id": "box"},
+            {"type": "web_search_call", "id": "w", "action": {"type": "open_page"}},
+            said("Hi"),
+        ),
+        expecting(provider_tool_uses={"file_search": 1, "code_interpreter": 1, "web_search": 1}),
+    ),
+    "a program that calls our tool": (
+        "openai-responses",
+        response(PROGRAM, FUNCTION | {"caller": {"type": "program", "caller_id": "pc"}}),
+        expecting(
+            "",
+            "tool_calls",
+            tool_calls=LOOKUP,
+            provider_tool_uses={"program": 1},
+            send_back=[
+                PROGRAM,
+                {"type": "function_call", "caller": {"type": "program", "caller_id": "pc"}},
+                {"type": "function_call_output", "caller": {"type": "program", "caller_id": "pc"}},
+            ],
+        ),
+    ),
+    "a shell call that is left to the client": (
+        "openai-responses",
+        response({"type": "shell_call", "call_id": "c", "action": {"commands": ["ls"]}}),
+        expecting("", "builtin_call", builtin_calls=["shell_call"]),
+    ),
+    "an error, and then the failed response with its usage": (
+        "openai-responses",
+        [
+            {"type": "error", "error": {"code": "server_error"}},
+            event("failed", response={"usage": {"input_tokens": 100, "output_tokens": 10}}),
+        ],
+        expecting("", "error", error={"model_fault": False}),
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+async def app(stack, tmp_path_factory):
+    async with replaying(stack, tmp_path_factory.mktemp("streams")) as app:
+        yield app
+
+
+@pytest.mark.parametrize("name", CASES)
+async def test_a_stream_is_read_billed_and_sent_back(app, name):
+    api, frames, expected = CASES[name]
+    await check(app, api, sse(frames), expected)
+
+
+async def test_each_iteration_costs_what_its_own_model_does(app):
+    advice = {"type": "advisor_message", "model": "claude-opus-4-8", "input_tokens": 1000}
+    own = {"type": "message", "input_tokens": 100, "output_tokens": 10}
+    dated = own | {"model": "claude-haiku-4-5-20251001"}
+    unknown = advice | {"model": "claude-unheard-of"}
+    body = sse(message(text_block("Hi"), totals={"iterations": [own, advice, dated, unknown]}))
+    record = (await Replay().run(app, "anthropic listed", body)).record
+    assert [(line.meter, line.quantity, line.rate) for line in record.line_items] == [
+        ("input_tokens", 1200, "1"),
+        ("output_tokens", 20, "5"),
+        ("input_tokens", 1000, "5"),
+    ]
+    assert (record.charged_micros, record.usage.input_tokens) == (6300, 2200)
+
+
+async def test_a_stated_cost_keeps_the_quantities_and_adds_up(app):
+    body = sse([chunk("stop", content="Hi"), {"usage": USAGE | {"cost": 0.5}}])
+    record = (await Replay().run(app, "openai-chat listed", body)).record
+    assert [(line.meter, line.quantity, line.rate) for line in record.line_items] == [
+        ("input_tokens", 100, "0"),
+        ("output_tokens", 10, "0"),
+        ("stated_cost", 1, "500000"),
+    ]
+    assert (record.charged_micros, record.uncollected_micros) == (500_000, 0)
+
+
+async def test_a_models_slip_is_paid_for_told_and_asked_again_three_times_at_most(app):
+    slip = sse(message(text_block("{oops"), stop="schema_enforcement_failed"))
+    replay = await Replay().run(app, "anthropic", slip)
+    assert (replay.turn.output, replay.record.charged_micros) == (LATER_ANSWER, 150)
+    again = json.dumps(replay.requests[1])
+    assert "schema_enforcement_failed" in again and "oops" not in again
+    replay = await Replay().run(app, "anthropic", *[slip] * 4)
+    assert (replay.turn.failure.code, len(replay.requests)) == ("output_invalid", 5)
+
+
+def failure_of(api, frames):
+    with pytest.raises(ProviderFailure) as caught:
+        decode(api, frames)
+    return caught.value.kind
+
+
+def ended(api, word):
+    if api == "anthropic":
+        return message(text_block("Half"), stop=word)
+    if api == "openai-chat":
+        return [chunk(content="Half"), chunk(word), {"usage": USAGE}, "[DONE]"]
+    return response(said("Half"), status="incomplete", incomplete_details={"reason": word})
+
+
+@pytest.mark.parametrize("api", ["openai-chat", "anthropic", "openai-responses"])
+@pytest.mark.parametrize(
+    ("word", "meaning"),
+    [
+        ("model_length", Finish.LENGTH),
+        ("sensitive", Finish.REFUSAL),
+        ("SAFETY", Finish.REFUSAL),
+        ("network_error", FailureClass.TRANSIENT),
+        ("server_timeout", FailureClass.TRANSIENT),
+        ("a_word_of_next_year", FailureClass.TRANSIENT),
+        ("model_context_window_exceeded", FailureClass.OVERFLOW),
+        ("function_call_filter: MALFORMED_FUNCTION_CALL", FailureClass.MALFORMED),
+    ],
+)
+def test_only_a_known_good_ending_is_an_answer(api, word, meaning):
+    frames = ended(api, word)
+    is_failure = isinstance(meaning, FailureClass)
+    assert (failure_of(api, frames) if is_failure else decode(api, frames).finish) is meaning
+
+
+@pytest.mark.parametrize("word", ["eos", "eos_token", "end_turn", "STOP", "COMPLETE", "", None])
+def test_servers_have_several_words_for_a_good_ending(word):
+    assert decode("openai-chat", ended("openai-chat", word)).finish is Finish.STOP
+
+
+def test_a_stream_that_a_gateway_closes_politely_is_no_answer():
+    running = exchange("openai-chat")
+    running._take([json.dumps(chunk(content="Half") | {"usage": USAGE}), "[DONE]"], 0)
+    assert running.builder.finish is None
+    *begun, _, stop = message(text_block("Half"))
+    assert failure_of("anthropic", [*begun, stop]) is FailureClass.TRANSIENT
+    for status in ("failed", "cancelled", "in_progress"):
+        assert failure_of("openai-responses", response(said("Half"), status=status))
+    assert failure_of("openai-chat", [chunk("stop") | {"x_groq": {"error": "over capacity"}}])
+
+
+@pytest.mark.parametrize(
+    "frames",
+    [
+        [chunk("stop") | {"x_groq": {"usage": USAGE | {"cached_tokens": 40}}}],
+        [{"choices": [{"finish_reason": "stop", "usage": USAGE | {"num_cached_tokens": 40}}]}],
+        [
+            chunk("stop")
+            | {"usage": {"input_tokens": 100, "output_tokens": 10, "cache_read_input_tokens": 40}}
+        ],
+        [
+            chunk("stop") | {"usage": USAGE | {"prompt_tokens_details": {"cached_tokens": 40}}},
+            {"usage": {"prompt_tokens": 0, "completion_tokens": 0}},
+        ],
+    ],
+)
+def test_usage_is_read_wherever_a_vendor_puts_it(frames):
+    assert decode("openai-chat", frames).report.usage == Usage(60, 40, output_tokens=10)
+
+
+@pytest.mark.parametrize(
+    ("figures", "dollars"),
+    [
+        ({"cost": 0.25}, "0.25"),
+        ({"cost": {"total_cost": 0.25}}, "0.25"),
+        ({"cost": 0.01, "is_byok": True, "cost_details": {"upstream_inference_cost": 0.2}}, "0.21"),
+        ({"cost": 0, "is_byok": True}, None),
+        ({"cost": -1}, None),
+        ({"cost": "much"}, None),
+    ],
+)
+def test_a_stated_cost_is_the_whole_cost_or_is_not_used(figures, dollars):
+    report = decode("openai-chat", [chunk("stop") | {"usage": USAGE | figures}]).report
+    assert report.stated_cost == (dollars and Decimal(dollars))
+
+
+def test_anthropics_later_totals_may_move_tokens_to_the_cache_but_not_lose_them():
+    moved = {"input_tokens": 0, "cache_read_input_tokens": 100}
+    assert decode("anthropic", message(totals=moved)).report.usage == Usage(
+        0, 100, output_tokens=10
+    )
+    written = {
+        "cache_creation_input_tokens": 30,
+        "cache_creation": {"ephemeral_1h_input_tokens": 30},
+    }
+    zeros = {"cache_creation_input_tokens": 0, "cache_creation": {"ephemeral_1h_input_tokens": 0}}
+    frames = message(start=written, totals=zeros | {"input_tokens": 100})
+    assert decode("anthropic", frames).report.usage == Usage(100, 0, 0, 30, 10)
+
+
+def test_xai_runs_its_own_custom_tools_and_its_count_of_uses_stands():
+    search = {
+        "type": "custom_tool_call",
+        "call_id": "xs_1",
+        "name": "x_keyword_search",
+        "input": "",
+    }
+    counted = {"server_side_tool_usage_details": {"web_search_calls": 0, "x_search_calls": 2}}
+    frames = response(search, {"type": "web_search_call", "id": "w"}, said("Hi"), usage=counted)
+    reply = decode("openai-responses", frames)
+    assert (Step("", "", reply.blocks).calls, reply.report.uses) == ([], {"x_search_uses": 2})
+
+
+def test_a_container_is_billed_once_however_much_code_runs_in_it():
+    runs = [
+        {"type": "code_interpreter_call", "id": n, "container_id": n[0]} for n in ("a1", "a2", "b1")
+    ]
+    assert decode("openai-responses", response(*runs)).report.uses == {"code_executions": 2}
+
+
+def next_body(api, frames):
+    step = Step("", "", decode(api, frames).blocks)
+    return exchange(api, replace(REQUEST, items=[*REQUEST.items, step, *results_for(step)])).body
+
+
+def test_waiting_code_gets_its_container_back_and_finished_code_does_not():
+    box = {"container": {"id": "box"}}
+    waiting = next_body(
+        "anthropic", message(CODE, CALL | {"caller": CALLER}, stop="tool_use", **box)
+    )
+    assert (waiting["container"], len(waiting["messages"][1]["content"])) == ("box", 2)
+    result = {"type": "code_execution_tool_result", "tool_use_id": "c"}
+    assert "container" not in next_body("anthropic", message(CODE, result, text_block("Hi"), **box))
+
+
+def test_a_block_that_cannot_go_back_unchanged_does_not_go_back():
+    strange = [{"type": "novel", "content": ""}, {"type": "novel_delta", "content": "more"}]
+    frames = message(text_block("Hi"), strange, SEARCH, stop="max_tokens")
+    assert next_body("anthropic", frames)["messages"][1]["content"] == [
+        {"type": "text", "text": "Hi"}
+    ]
+    frames = message(CALL, stop="tool_use")
+    frames[2]["incomplete"] = True
+    assert decode("anthropic", frames).blocks == ()
+
+
+def test_reasoning_that_is_encrypted_only_in_the_final_response_goes_back():
+    thought = {"type": "reasoning", "id": "r", "summary": []}
+    frames = response(thought, said("Hi"))
+    frames[-1]["response"]["output"] = [thought | {"encrypted_content": "sealed"}, said("Hi")]
+    assert next_body("openai-responses", frames)["input"][1]["encrypted_content"] == "sealed"
+
+
+@given(
+    st.lists(st.sampled_from(["message", "reasoning", "function_call"]), min_size=1, max_size=6),
+    st.sampled_from(["own", "new each time", "shared", "none"]),
+    st.sampled_from(["own", "always 0", "none"]),
+    st.booleans(),
+)
+def test_an_item_is_one_item_however_a_server_names_it(kinds, ids, indexes, lists_reasoning):
+    numbers, frames, output = count(), [], []
+    for index, kind in enumerate(kinds):
+
+        def named(field, index=index):
+            name = {"own": f"i{index}", "new each time": f"n{next(numbers)}", "shared": "i"}.get(
+                ids
+            )
+            return {field: name} if name else {}
+
+        at = {"own": {"output_index": index}, "always 0": {"output_index": 0}}.get(indexes, {})
+        text = f'{{"key": "{index}"}}'
+        delta, whole = {
+            "message": ("output_text.delta", said(text)),
+            "reasoning": ("reasoning_summary_text.delta", {"summary": [{"text": text}]}),
+            "function_call": (
+                "function_call_arguments.delta",
+                FUNCTION | {"arguments": text, "call_id": f"c{index}"},
+            ),
+        }[kind]
+        whole = whole | {"type": kind}
+        frames.append(event("output_item.added", item=whole | named("id"), **at))
+        frames += [
+            event(delta, delta=part, **named("item_id"), **at) for part in (text[:4], text[4:])
+        ]
+        frames.append(event("output_item.done", item=whole | named("id"), **at))
+        output += [whole | named("id")] * (lists_reasoning or kind != "reasoning")
+    reply = decode("openai-responses", [*frames, event("completed", response={"output": output})])
+    assert [getattr(block, "text", None) or block.arguments for block in reply.blocks] == [
+        f'{{"key": "{index}"}}' for index in range(len(kinds))
+    ]
+
+
+def test_a_call_is_one_call_though_each_fragment_has_a_name_and_a_new_id():
+    pieces = ['{"key"', ': "a"}', ""]
+    frames = [fragment(piece, "lookup", index=0, id=f"c{n}") for n, piece in enumerate(pieces)]
+    [call] = decode("openai-chat", [*frames, chunk("tool_calls")]).blocks
+    assert (call.arguments, call.wire_id) == ('{"key": "a"}', "c0")
+
+
+def test_a_byte_order_mark_does_not_hide_the_first_frame():
+    assert EventParser().feed(b"\xef\xbb\xbfdata: {}\n\n") == ["{}"]
