@@ -1,5 +1,6 @@
 """`turngate dev`: everything on one machine."""
 
+import os
 import secrets
 import signal
 import sys
@@ -12,6 +13,7 @@ from ..contracts import pb
 from ..contracts.config import load_config
 from ..contracts.errors import AlreadyExists
 from ..contracts.models import ProviderFailure
+from ..contracts.proxies import loopback_exemption
 from ..contracts.settings import Settings, load_settings
 from ..db import accounts
 from ..db.database import Database
@@ -30,6 +32,8 @@ DEV_CREDIT_MICROS = 100_000_000
 
 def run_everything(path: Path | None, data_dir: Path, with_worker: bool) -> None:
     given = load_settings()
+    # Python tools, and shells that load the `env` file, bring HTTP clients of their own.
+    os.environ.update(loopback_exemption())
     path = path or given.config
     config = load_config(path)
     catalog = Catalog(config)
@@ -64,7 +68,7 @@ def run_everything(path: Path | None, data_dir: Path, with_worker: bool) -> None
             write_env(
                 data_dir / "keys", {k: env[k] for k in ("TURNGATE_ADMIN_KEY", "TURNGATE_API_KEY")}
             )
-            write_env(data_dir / "env", env)
+            write_env(data_dir / "env", env | loopback_exemption())
             print(f"Turngate is ready on {env['TURNGATE_ADDRESS']}.", flush=True)
             if ui := env.get("TURNGATE_TEMPORAL_UI"):
                 print(f"Temporal UI: {ui}")

@@ -4,7 +4,9 @@ import logging
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
+from typing import Any
 
+import requests
 import structlog
 from aiohttp import web
 from opentelemetry import metrics, trace
@@ -20,6 +22,7 @@ from prometheus_client import generate_latest
 from structlog.typing import EventDict, Processor
 
 from ..contracts.errors import SetupError
+from ..contracts.proxies import proxy_for, proxy_variables
 from ..contracts.settings import Settings
 
 # For each dependency, what is wrong with it, or "ok".
@@ -58,6 +61,25 @@ def configure_logging(level: str, *, as_json: bool = True) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
 
 
+class _ExportSession(requests.Session):
+    """Replaces the proxy that `requests` finds in the environment, and keeps its other settings."""
+
+    def __init__(self, proxy: str | None) -> None:
+        super().__init__()
+        self._chosen = {"all": proxy} if proxy else {}
+
+    def merge_environment_settings(self, *arguments: Any, **keywords: Any) -> Any:
+        return {
+            **super().merge_environment_settings(*arguments, **keywords),
+            "proxies": self._chosen,
+        }
+
+
+def _session_for(endpoint: str) -> requests.Session | None:
+    """None leaves the session to the exporter, which can take one from a credential plugin."""
+    return _ExportSession(proxy_for(endpoint)) if proxy_variables() else None
+
+
 @contextmanager
 def exporting(settings: Settings, role: str) -> Iterator[None]:
     """Install the SDK only for what is exported, so that telemetry costs nothing when it is off."""
@@ -65,13 +87,15 @@ def exporting(settings: Settings, role: str) -> Iterator[None]:
     readers: list[MetricReader] = [PrometheusMetricReader()] if settings.ops_listen else []
     providers: list[TracerProvider | MeterProvider] = []
     if endpoint := (settings.otlp_endpoint or "").rstrip("/"):
-        readers.append(
-            PeriodicExportingMetricReader(OTLPMetricExporter(f"{endpoint}/v1/metrics", timeout=3))
+        metric_exporter = OTLPMetricExporter(
+            f"{endpoint}/v1/metrics", timeout=3, session=_session_for(endpoint)
         )
+        span_exporter = OTLPSpanExporter(
+            f"{endpoint}/v1/traces", timeout=3, session=_session_for(endpoint)
+        )
+        readers.append(PeriodicExportingMetricReader(metric_exporter))
         tracing = TracerProvider(resource=resource, shutdown_on_exit=False)
-        tracing.add_span_processor(
-            BatchSpanProcessor(OTLPSpanExporter(f"{endpoint}/v1/traces", timeout=3))
-        )
+        tracing.add_span_processor(BatchSpanProcessor(span_exporter))
         trace.set_tracer_provider(tracing)
         providers.append(tracing)
     if readers:

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import os
 import random
+import re
 import time
 import uuid
 from collections.abc import AsyncGenerator
@@ -15,6 +16,7 @@ import grpc
 from google.protobuf.message import Message
 
 from ..contracts import limits, pb
+from ..contracts.proxies import is_exempt
 from ..rules.retries import backoff
 
 Request = TypeVar("Request", bound=Message)
@@ -60,6 +62,18 @@ def _credentials_from_env() -> grpc.ChannelCredentials | None:
     )
 
 
+def _avoids_proxies(target: str) -> bool:
+    """gRPC would send loopback to its proxy, and reads `no_proxy` only in lower case.
+
+    A target is `host:port`, `dns:///host:port`, or a list such as `ipv4:host:port,host:port`.
+    """
+    for address in re.sub(r"^(dns:(//[^/]*/)?|ipv[46]:/*)", "", target).split(","):
+        host, _, port = address.rpartition(":")
+        if not (is_exempt(host, int(port)) if port.isdecimal() else is_exempt(address, 443)):
+            return False
+    return True
+
+
 class Connection:
     def __init__(
         self,
@@ -80,10 +94,11 @@ class Connection:
             raise TurngateError(grpc.StatusCode.UNAUTHENTICATED, f"TURNGATE_API_KEY {problem}")
         self.retry_seconds = retry_seconds
         self._metadata = (("authorization", f"Bearer {key}"),)
+        options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not _avoids_proxies(self.address)))]
         if credentials := credentials or _credentials_from_env():
-            self._channel = grpc.aio.secure_channel(self.address, credentials, _OPTIONS)
+            self._channel = grpc.aio.secure_channel(self.address, credentials, options)
         else:
-            self._channel = grpc.aio.insecure_channel(self.address, _OPTIONS)
+            self._channel = grpc.aio.insecure_channel(self.address, options)
         self.turns = pb.TurnServiceStub(self._channel)
         self.billing = pb.BillingServiceStub(self._channel)
         self.admin = pb.AdminServiceStub(self._channel)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import pytest
 
+from ..contracts.proxies import loopback_exemption
 from .dev_server import DevServer
 from .simulator.server import Simulator
 
@@ -16,7 +17,10 @@ def turngate_config() -> str:
 
 @pytest.fixture(scope="session")
 def _turngate_simulator() -> Iterator[Simulator]:
-    with Simulator() as simulator:
+    with Simulator() as simulator, pytest.MonkeyPatch.context() as patch:
+        # A test's own clients reach the simulator and presigned URLs on loopback, past any proxy.
+        for name, value in loopback_exemption().items():
+            patch.setenv(name, value)
         yield simulator
 
 
