@@ -1,14 +1,15 @@
 """The connection pool, and what happens after a commit."""
 
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import asyncpg
 
 from ..contracts.errors import SetupError
 from ..contracts.settings import Settings
 from .background import Background
+from .connector import Connector
 from .notifications import Notifications
 from .rows import Wake
 
@@ -41,24 +42,15 @@ _BEGIN = f"""BEGIN; SET LOCAL lock_timeout = '{LOCK_TIMEOUT}';
 _BEGIN_17 = f"{_BEGIN}; SET LOCAL transaction_timeout = '30s'"
 
 
-@contextmanager
-def connecting() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
-        cause = str(error) or type(error).__name__
-        raise SetupError(f"cannot reach Postgres ({cause}); check TURNGATE_DATABASE_URL") from None
-
-
 async def _keep_state(_: object) -> None:
     """Nothing outlives a transaction here, so a released connection needs no reset query."""
 
 
 class Database:
-    def __init__(self, pool: Pool, direct_url: str) -> None:
+    def __init__(self, pool: Pool, direct: Connector) -> None:
         self.pool = pool
         self.background = Background(OUTAGES)
-        self.notifications = Notifications(pool, direct_url, self.background)
+        self.notifications = Notifications(pool, direct, self.background)
         # Set by the process. Without it, the reconciler delivers the wakes.
         self.deliver_wakes: Callable[[Sequence[Wake]], None] = lambda wakes: None
 
@@ -89,19 +81,27 @@ async def _roll_back(connection: Connection) -> None:
 
 @asynccontextmanager
 async def open_database(settings: Settings) -> AsyncIterator[Database]:
-    with connecting():
+    pooled = direct = Connector(settings.require("database_url"), "TURNGATE_DATABASE_URL")
+    if settings.database_direct_url:
+        direct = Connector(settings.direct_database, "TURNGATE_DATABASE_DIRECT_URL")
+    cache_size = pooled.statement_cache_size
+    if cache_size is None or "database_statement_cache" in settings.model_fields_set:
+        cache_size = settings.database_statement_cache
+
+    async def connect(*_dsn: object, **options: Any) -> "asyncpg.Connection[asyncpg.Record]":
+        return await pooled.connect(**options)
+
+    with pooled.explaining_failures():
         pool = await asyncpg.create_pool(
-            settings.require("database_url"),
+            connect=connect,
             min_size=1,
             max_size=settings.database_pool_size,
-            statement_cache_size=settings.database_statement_cache,
+            statement_cache_size=cache_size,
             max_cached_statement_lifetime=0,
-            timeout=10,
             command_timeout=30,
             reset=_keep_state,
-            server_settings={"application_name": "turngate"},
         )
-    database = Database(pool, settings.direct_database)
+    database = Database(pool, direct)
     try:
         await _require_schema(pool)
         yield database

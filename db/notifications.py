@@ -10,6 +10,7 @@ from typing import Any, Literal
 import asyncpg
 
 from .background import Background
+from .connector import Connector
 
 # API processes listen for events, by session or account. Workers listen for their attempts.
 Channel = Literal["turngate_events", "turngate_attempts"]
@@ -24,9 +25,11 @@ _KEYS_PER_PAYLOAD = 60
 
 
 class Notifications:
-    def __init__(self, pool: "asyncpg.Pool[Any]", direct_url: str, background: Background) -> None:
+    def __init__(
+        self, pool: "asyncpg.Pool[Any]", direct: Connector, background: Background
+    ) -> None:
         self._pool = pool
-        self._direct_url = direct_url
+        self._direct = direct
         self._background = background
         self._unsent: dict[Channel, set[str]] = {}
         self._is_sending = False
@@ -54,7 +57,7 @@ class Notifications:
         self._background.repeat("listen", lambda: self._listen(channel), 0.5)
 
     async def _listen(self, channel: Channel) -> None:
-        connection = await asyncpg.connect(self._direct_url, timeout=10)
+        connection = await self._direct.connect()
         lost = asyncio.Event()
         try:
             connection.add_termination_listener(lambda _: lost.set())

@@ -13,8 +13,10 @@ import structlog
 import uvloop
 from hypothesis import HealthCheck, settings
 
-from support.deployment import CRASH, Deployment, clean_environ, execute
+from support.deployment import CRASH, Deployment, clean_environ, execute, with_database
+from support.forward_proxy import ForwardProxy
 from turngate.cli.migration import prepare
+from turngate.contracts.proxies import loopback_exemption
 from turngate.contracts.settings import Settings
 from turngate.testing.stack import Stack
 
@@ -26,6 +28,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Installing the stack may need the developer's proxy, but no test's client may use it for loopback.
+os.environ.update(loopback_exemption())
+os.environ.pop("no_grpc_proxy", None)
 # The loop that the servers run on.
 asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
 
@@ -72,7 +77,7 @@ async def prepared_stack(folder, environ):
         stack.template = f"template_{secrets.token_hex(6)}"
         server_url = env["TURNGATE_DATABASE_URL"]
         await execute(server_url, f"CREATE DATABASE {stack.template}")
-        template_url = f"{server_url.rpartition('/')[0]}/{stack.template}"
+        template_url = with_database(server_url, stack.template)
         settings = Settings.from_env(env, database_url=template_url, temporal_task_queue="tests")
         await prepare(settings, create_bucket=True)
         yield stack
@@ -90,6 +95,22 @@ async def stack(tmp_path_factory):
             for statement in ("ALTER SYSTEM SET fsync = off", "SELECT pg_reload_conf()"):
                 await execute(stack.env["TURNGATE_DATABASE_URL"], statement)
         yield stack
+
+
+@pytest.fixture
+def without_proxies(monkeypatch):
+    for name in list(os.environ):
+        if name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+async def proxy(without_proxies, monkeypatch, tmp_path):
+    """A forward proxy that every proxy variable names, with no exemption in `NO_PROXY`."""
+    async with ForwardProxy(tmp_path) as proxy:
+        for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY", "grpc_proxy"):
+            monkeypatch.setenv(name, proxy.url)
+        yield proxy
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ import sys
 from contextlib import AsyncExitStack
 from datetime import timedelta
 from pathlib import Path
+from urllib.parse import urlsplit
 
-import asyncpg
 from temporalio.service import RPCError
 
 from turngate.activities.services import Services
@@ -21,6 +21,7 @@ from turngate.client import AsyncClient, pb
 from turngate.contracts.config import load_config
 from turngate.contracts.settings import Settings
 from turngate.db.audit import breaches
+from turngate.db.connector import Connector
 from turngate.testing import Simulator
 from turngate.testing.stack import answers, free_port
 
@@ -86,7 +87,7 @@ class Deployment:
         await execute(server_url, f"CREATE DATABASE {self.name} TEMPLATE {self.stack.template}")
         self._cleanup.push_async_callback(execute, server_url, f"DROP DATABASE {self.name} (FORCE)")
         self.env = self.stack.env | {
-            "TURNGATE_DATABASE_URL": f"{server_url.rpartition('/')[0]}/{self.name}",
+            "TURNGATE_DATABASE_URL": with_database(server_url, self.name),
             "TURNGATE_TEMPORAL_TASK_QUEUE": self.name,
             "TURNGATE_ADMIN_KEY": ADMIN_KEY,
             "TURNGATE_LISTEN": "127.0.0.1:0",
@@ -305,8 +306,12 @@ class Deployment:
                     assert not re.findall(CRASH, process.log.read_text()), process.log
 
 
+def with_database(url, name):
+    return urlsplit(url)._replace(path=f"/{name}").geturl()
+
+
 async def execute(url, statement):
-    connection = await asyncpg.connect(url)
+    connection = await Connector(url, "the URL").connect()
     try:
         await connection.execute(statement)
     finally:
