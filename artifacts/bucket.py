@@ -1,6 +1,8 @@
 """S3, off the event loop."""
 
 import asyncio
+import base64
+import hashlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -9,15 +11,20 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from botocore.exceptions import BotoCoreError, ClientError
 
+from ..contracts.errors import SetupError
 from ..contracts.settings import Settings
+from .s3_client import CONNECTIONS, make_client
 
 if TYPE_CHECKING:
+    from botocore.awsrequest import AWSResponse
     from types_boto3_s3 import S3Client
 
 T = TypeVar("T")
 URL_SECONDS = 300
-_THREADS = 16
 _ABSENT = ("NoSuchKey", "404")
+# AWS refuses its first region as a bucket's location. Stores such as R2 sign with "auto".
+_NOT_LOCATIONS = ("us-east-1", "aws-global", "auto")
+_UNKNOWN_LOCATION = ("InvalidLocationConstraint", "InvalidRegion")
 
 
 class StorageUnavailable(Exception):
@@ -28,67 +35,63 @@ def key_of(account_id: str, artifact_id: str) -> str:
     return f"artifacts/{account_id}/{artifact_id}"
 
 
+def _code(error: StorageUnavailable) -> str | None:
+    cause = error.__cause__
+    return cause.response["Error"].get("Code") if isinstance(cause, ClientError) else None
+
+
 class Bucket:
     def __init__(self, settings: Settings) -> None:
         self.name = settings.s3_bucket
         self._settings = settings
-        self._threads = ThreadPoolExecutor(_THREADS, "s3")
+        self._threads = ThreadPoolExecutor(CONNECTIONS, "s3")
         self._making_client = Lock()
+        self._clients: dict[tuple[str | None, str | None], S3Client] = {}
+        # The region that the store last accepted in a signature.
+        self._accepted_region: str | None = None
 
-    def _make_client(self, endpoint: str | None) -> "S3Client":
-        # boto3 takes a while to load, and many processes never need it.
-        import boto3
-        from botocore.config import Config
-
-        settings, secret = self._settings, self._settings.s3_secret_key
-        config = Config(
-            connect_timeout=3,
-            read_timeout=20,
-            retries={"mode": "standard", "total_max_attempts": 2},
-            max_pool_connections=_THREADS,
-            signature_version="s3v4",
-            s3={"addressing_style": "path" if endpoint else "auto"},
-        )
+    def _client_for(self, endpoint: str | None, region: str | None) -> "S3Client":
         with self._making_client:
-            return boto3.Session().client(
-                "s3",
-                endpoint_url=endpoint,
-                region_name=settings.s3_region,
-                aws_access_key_id=settings.s3_access_key,
-                aws_secret_access_key=secret.get_secret_value() if secret else None,
-                config=config,
-            )
+            if (endpoint, region) not in self._clients:
+                self._clients[endpoint, region] = make_client(self._settings, endpoint, region)
+            return self._clients[endpoint, region]
 
     @cached_property
     def _client(self) -> "S3Client":
-        return self._make_client(self._settings.s3_endpoint)
+        client = self._client_for(self._settings.s3_endpoint, self._settings.s3_region)
+        client.meta.events.register("after-call.s3", self._note_region)
+        return client
 
-    @cached_property
-    def _signer(self) -> "S3Client":
-        public = self._settings.s3_public_endpoint
-        return self._make_client(public) if public else self._client
+    def _note_region(
+        self, http_response: "AWSResponse", context: dict[str, Any], **_: object
+    ) -> None:
+        """boto3 follows a bucket to its real region in requests, but not in presigned URLs."""
+        if http_response.status_code < 300:
+            self._accepted_region = context.get("signing", {}).get("region")
 
     async def _run(self, call: Callable[[], T]) -> T:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, call)
-        except (BotoCoreError, ClientError, ValueError) as error:
+        except (BotoCoreError, ClientError, SetupError, ValueError) as error:
             raise StorageUnavailable(str(error)) from error
 
     async def _if_present(self, call: Callable[[], T]) -> T | None:
         try:
             return await self._run(call)
         except StorageUnavailable as error:
-            cause = error.__cause__
-            if isinstance(cause, ClientError) and cause.response["Error"]["Code"] in _ABSENT:
+            if _code(error) in _ABSENT:
                 return None
             raise
 
     async def put(self, key: str, data: bytes, media_type: str) -> None:
-        await self._run(
-            lambda: self._client.put_object(
-                Bucket=self.name, Key=key, Body=data, ContentType=media_type
+        def write() -> None:
+            # Every store takes this checksum, and a bucket with Object Lock demands one.
+            md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+            self._client.put_object(
+                Bucket=self.name, Key=key, Body=data, ContentType=media_type, ContentMD5=md5
             )
-        )
+
+        await self._run(write)
 
     async def get(self, key: str, byte_range: str = "") -> bytes | None:
         span: Any = {"Range": byte_range} if byte_range else {}
@@ -107,10 +110,15 @@ class Bucket:
         await self._run(lambda: self._client.delete_object(Bucket=self.name, Key=key))
 
     async def url(self, key: str) -> str:
-        where = {"Bucket": self.name, "Key": key}
-        return await self._run(
-            lambda: self._signer.generate_presigned_url("get_object", where, URL_SECONDS)
-        )
+        """A presigned URL. Call `exists` first: any request that succeeds reveals the region."""
+        settings, where = self._settings, {"Bucket": self.name, "Key": key}
+        endpoint = settings.s3_public_endpoint or settings.s3_endpoint
+
+        def sign() -> str:
+            signer = self._client_for(endpoint, self._accepted_region or settings.s3_region)
+            return signer.generate_presigned_url("get_object", where, URL_SECONDS)
+
+        return await self._run(sign)
 
     async def check(self) -> None:
         await self._run(lambda: self._client.head_bucket(Bucket=self.name))
@@ -119,11 +127,28 @@ class Bucket:
         if await self._is_there():
             return
         try:
-            await self._run(lambda: self._client.create_bucket(Bucket=self.name))
+            await self._create()
         except StorageUnavailable:
             # Another migration may have come first. Stores differ in how they say so.
             if not await self._is_there():
                 raise
+
+    async def _create(self) -> None:
+        region = await self._run(lambda: self._client.meta.region_name)
+        if region not in _NOT_LOCATIONS:
+            location: Any = {"LocationConstraint": region}
+            try:
+                await self._run(
+                    lambda: self._client.create_bucket(
+                        Bucket=self.name, CreateBucketConfiguration=location
+                    )
+                )
+                return
+            except StorageUnavailable as error:
+                # Some stores take any region in a signature, and have their own names for places.
+                if _code(error) not in _UNKNOWN_LOCATION:
+                    raise
+        await self._run(lambda: self._client.create_bucket(Bucket=self.name))
 
     async def _is_there(self) -> bool:
         return bool(await self._if_present(lambda: self._client.head_bucket(Bucket=self.name)))

@@ -31,7 +31,7 @@ class Settings(BaseSettings):
     tls_client_ca_file: FilePath | None = None
     """Require client certificates signed by this CA."""
     database_url: SecretStr | None = None
-    """Postgres, directly or through a transaction pooler."""
+    """Postgres, directly or through a transaction pooler, as a libpq connection string."""
     database_direct_url: SecretStr | None = None
     """Postgres without the pooler, for notifications and migrations."""
     database_pool_size: PositiveInt = 20
@@ -63,7 +63,9 @@ class Settings(BaseSettings):
     s3_public_endpoint: str | None = None
     """The address in presigned URLs, if callers reach the store by another."""
     s3_region: str | None = None
-    """The default is AWS's usual one for this environment."""
+    """The default is `AWS_REGION`, then `AWS_DEFAULT_REGION`, then the AWS profile's."""
+    s3_addressing_style: Literal["path", "virtual"] | None = None
+    """Whether the bucket is named in the path or the host. The default is `virtual` only for AWS."""
     s3_access_key: str | None = None
     """Without it, AWS's usual credential chain is used."""
     s3_secret_key: SecretStr | None = None
