@@ -4,15 +4,24 @@
 #   docker compose up --build --scale worker=3
 name: turngate
 
+# A variable without a value is passed on only if the shell has it.
+x-proxies: &proxies
+  HTTP_PROXY:
+  HTTPS_PROXY:
+  http_proxy:
+  https_proxy:
+  NO_PROXY: &direct localhost,127.0.0.1,postgres,temporal,s3,collector${NO_PROXY:+,$NO_PROXY}${no_proxy:+,$no_proxy}
+  no_proxy: *direct
+
 x-turngate: &turngate
-  build:
-    context: .
-    dockerfile: infra/Dockerfile
+  # `migrate` builds this image, and the others wait for `migrate`. No registry has it.
   image: turngate:local
+  pull_policy: never
   init: true
   volumes:
     - ${TURNGATE_CONFIG:-./infra/turngate.toml}:/etc/turngate/turngate.toml:ro
   environment:
+    <<: *proxies
     TURNGATE_CONFIG: /etc/turngate/turngate.toml
     TURNGATE_ADMIN_KEY: ${TURNGATE_ADMIN_KEY:?set it to a secret of 16 characters or more}
     TURNGATE_LISTEN: 0.0.0.0:7470
@@ -120,6 +129,10 @@ services:
 
   migrate:
     <<: *turngate
+    build:
+      context: .
+      dockerfile: infra/Dockerfile
+      args: *proxies
     command: [migrate, --create-bucket]
     depends_on:
       postgres: { condition: service_healthy }

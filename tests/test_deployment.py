@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import signal
 import subprocess
 from contextlib import nullcontext
@@ -11,10 +12,11 @@ import pytest
 from temporalio import activity
 
 from support.certificates import certificate
-from support.deployment import ADMIN_KEY, TESTS, clean_environ
+from support.deployment import ADMIN_KEY, TESTS, clean_environ, with_database
 from support.tools import effects
 from support.waiting import refused, until
 from turngate.client import pb
+from turngate.contracts.proxies import proxy_for
 from turngate.contracts.settings import Settings
 from turngate.db.background import Background
 from turngate.testing import Call, Gate, Reply
@@ -44,12 +46,36 @@ async def test_the_api_serves_tls_and_can_demand_a_client_certificate(app, tmp_p
             assert (await app.call("GetAccount", client)).account.id == "acme"
 
 
-async def test_the_compose_files_commands_and_settings_run_as_plain_processes(deploy):
-    env = clean_environ() | {"TURNGATE_ADMIN_KEY": ADMIN_KEY}
+def compose_services(**variables):
+    env = {name: v for name, v in clean_environ().items() if not name.lower().endswith("_proxy")}
+    env |= {"TURNGATE_ADMIN_KEY": ADMIN_KEY, **variables}
     compose = next(programs(["docker-compose ==5.5.1"]).parent.rglob("docker-compose"))
-    services = json.loads(
-        subprocess.check_output([compose, "config", "--format=json"], cwd=ROOT, env=env)
-    )["services"]
+    config = subprocess.check_output([compose, "config", "--format=json"], cwd=ROOT, env=env)
+    return json.loads(config)["services"]
+
+
+def test_the_compose_file_builds_its_image_once_and_never_pulls_it():
+    ours = {name: s for name, s in compose_services().items() if s["image"] == "turngate:local"}
+    assert [name for name, service in ours.items() if "build" in service] == ["migrate"]
+    assert {service["pull_policy"] for service in ours.values()} == {"never"}
+    assert all("migrate" in ours[name]["depends_on"] for name in set(ours) - {"migrate"})
+
+
+def test_the_compose_file_passes_a_proxy_on_but_not_for_its_own_services(monkeypatch):
+    proxy = "http://proxy.invalid:3128"
+    services = compose_services(HTTP_PROXY=proxy, https_proxy=proxy, NO_PROXY=".corp.invalid")
+    assert services["migrate"]["build"]["args"]["https_proxy"] == proxy
+    env = services["worker"]["environment"]
+    monkeypatch.setattr(os, "environ", {name: value for name, value in env.items() if value})
+    direct = [env["TURNGATE_S3_ENDPOINT"], env["TURNGATE_OTLP_ENDPOINT"], "https://a.corp.invalid"]
+    assert [proxy_for(url) for url in direct] == [None] * 3
+    assert [proxy_for(f"{scheme}://provider.invalid") for scheme in ("http", "https")] == [
+        proxy
+    ] * 2
+
+
+async def test_the_compose_files_commands_and_settings_run_as_plain_processes(deploy):
+    services = compose_services()
     assert [
         name for name, s in services.items() if ":" not in s["image"] or "latest" in s["image"]
     ] == []
@@ -63,12 +89,14 @@ async def test_the_compose_files_commands_and_settings_run_as_plain_processes(de
         "TURNGATE_S3_BUCKET": app.name.replace("_", "-"),
         "TURNGATE_OTLP_ENDPOINT": "",
     }
-    local["TURNGATE_DATABASE_URL"] += "_empty"
+    local["TURNGATE_DATABASE_URL"] = with_database(
+        local["TURNGATE_DATABASE_URL"], f"{app.name}_empty"
+    )
     local["TURNGATE_S3_PUBLIC_ENDPOINT"] = local["TURNGATE_S3_ENDPOINT"]
     settings = {
         name: value
         for name, value in services["api"]["environment"].items()
-        if "LISTEN" not in name
+        if "LISTEN" not in name and not name.lower().endswith("_proxy")
     }
     assert {name[9:].lower() for name in settings if name.startswith("TURNGATE_")} <= set(
         Settings.model_fields
