@@ -16,7 +16,6 @@ from support.providers import Wire
 from support.receiver import SECRET, Receiver
 from support.waiting import refused, until
 from turngate.artifacts.bucket import Bucket
-from turngate.cli.observability import _session_for
 from turngate.client import AsyncClient
 from turngate.client.connection import _avoids_proxies
 from turngate.contracts.errors import SetupError
@@ -175,11 +174,24 @@ async def test_s3_goes_through_the_proxy_unless_it_is_on_loopback(
         assert proxy.hosts == hosts
 
 
-async def test_telemetry_goes_through_the_proxy_to_a_collector_elsewhere(proxy):
-    url = "http://collector.invalid:4318"
-    with _session_for(url) as session:
-        response = await asyncio.to_thread(session.post, f"{url}/v1/traces")
-    assert (response.status_code, proxy.requests) == (502, ["POST collector.invalid"])
+@pytest.mark.parametrize("is_local", [True, False])
+async def test_telemetry_goes_through_the_proxy_unless_it_is_on_loopback(proxy, deploy, is_local):
+    app = await deploy(worker=False)
+    endpoint = app.sim.url if is_local else proxy.route("http://collector.invalid", app.sim.url)
+    worker = await app.spawn("worker", TURNGATE_OTLP_ENDPOINT=endpoint)
+    await app.run("Done")
+    await asyncio.to_thread(worker.stop)
+    assert proxy.hosts == (set() if is_local else {"collector.invalid"})
+
+
+async def test_the_fixtures_keep_a_users_own_clients_off_the_proxy(proxy, tmp_path):
+    (tmp_path / "test_mine.py").write_text(
+        "from urllib.request import urlopen\n"
+        "def test_it(simulator): urlopen(f'{simulator.url}/models')\n"
+    )
+    command = [sys.executable, "-m", "pytest", "-p", "turngate.testing.fixtures"]
+    await asyncio.to_thread(subprocess.run, command, cwd=tmp_path, check=True)
+    assert proxy.requests == []
 
 
 def test_every_form_of_a_local_grpc_target_avoids_proxies(monkeypatch):
