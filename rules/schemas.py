@@ -1,23 +1,45 @@
 """JSON and JSON Schema from callers, servers and models."""
 
-from collections.abc import Iterator
+import json
+import math
+import re
+from collections.abc import Callable, Iterator
+from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators
+from jsonschema import (
+    Draft3Validator,
+    Draft4Validator,
+    Draft7Validator,
+    Draft202012Validator,
+    FormatChecker,
+    SchemaError,
+    ValidationError,
+    validators,
+)
 from jsonschema.exceptions import best_match
 from pydantic_core import SchemaError as UnsupportedPattern
 from pydantic_core import SchemaValidator, core_schema, from_json
 from referencing import Registry
 from referencing.exceptions import Unresolvable
+from referencing.jsonschema import specification_with
 
 from ..contracts import limits
 from ..contracts.text import one_line
+from . import schema_drafts
+from .schema_drafts import Schema, subschemas
+
+# From here on, floats are further apart than integers.
+_EXACT_FLOATS = 2**53
 
 
 def parse_json(text: str) -> Any:
-    """Raises ValueError, also for NaN and lone surrogates. Large integers are kept."""
-    return from_json(text, allow_inf_nan=False)
+    """Raises ValueError, also for NaN, 1e999 and lone surrogates. Large integers are kept."""
+    value = from_json(text, allow_inf_nan=False)
+    # The parser reads a number beyond the range of floats as infinity, which this refuses.
+    json.dumps(value, allow_nan=False)
+    return value
 
 
 def is_json_object(text: str) -> bool:
@@ -42,9 +64,61 @@ def _pattern(_: object, pattern: str, value: object, __: object) -> Iterator[Val
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
+def _multiple_of(_: object, step: float, value: object, __: object) -> Iterator[ValidationError]:
+    # JSON's numbers are decimal: 19.99 is a multiple of 0.01, though the nearest floats are not.
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if is_number and Fraction(repr(value)) % Fraction(repr(step)):
+        yield ValidationError(f"{value!r} is not a multiple of {step!r}")
+
+
+def _as_written(value: Any) -> Any:
+    """A large float as the integer that its digits spell, so that 1e23 equals 10**23."""
+    if isinstance(value, float) and _EXACT_FLOATS <= abs(value) < math.inf:
+        return int(Fraction(repr(value)))
+    return value
+
+
+def _adapted(keyword: str, check: Callable[..., Any]) -> Callable[..., Any]:
+    """A keyword's check, which honours OpenAPI's `nullable` and compares numbers as written."""
+
+    def adapted(validator: object, rule: Any, value: object, schema: Schema) -> Any:
+        if value is None and schema.get("nullable") is True:
+            return ()
+        rule = list(map(_as_written, rule)) if keyword == "enum" else _as_written(rule)
+        return check(validator, rule, _as_written(value), schema)
+
+    return adapted
+
+
 @lru_cache
-def _with_linear_patterns(dialect: Any) -> Any:
-    return validators.extend(dialect, {"pattern": _pattern})  # type: ignore[no-untyped-call]
+def _validator_class(dialect: Any) -> Any:
+    checks = {
+        "dependencies": Draft7Validator.VALIDATORS["dependencies"],
+        **dialect.VALIDATORS,
+        "pattern": _pattern,
+        "divisibleBy" if dialect is Draft3Validator else "multipleOf": _multiple_of,
+    }
+    adapted = {keyword: _adapted(keyword, check) for keyword, check in checks.items()}
+    return validators.extend(dialect, adapted)  # type: ignore[no-untyped-call]
+
+
+def _in_dialect(schema: Schema) -> tuple[Any, Schema]:
+    """The draft that the schema names, or else the newest, and a copy in that draft's forms."""
+    named = isinstance(schema.get("$schema"), str)
+    dialect: Any = validators.validator_for(schema if named else {}, Draft202012Validator)
+    rewrites = {
+        Draft3Validator: (),
+        Draft4Validator: schema_drafts.TO_DRAFT_4,
+        Draft202012Validator: schema_drafts.TO_DRAFT_2020,
+    }.get(dialect, schema_drafts.TO_DRAFT_6)
+    copy = json.loads(json.dumps(schema))
+    for node in subschemas(copy):
+        # jsonschema would go back to its own class wherever it met `$schema` again.
+        if isinstance(node.get("$schema"), str):
+            del node["$schema"]
+        for rewrite in rewrites:
+            rewrite(node)
+    return dialect, copy
 
 
 def _check_nodes(node: object, depth: int) -> None:
@@ -64,37 +138,85 @@ def _check_nodes(node: object, depth: int) -> None:
         _check_nodes(child, depth + 1)
 
 
-def parse_schema(text: str) -> dict[str, Any]:
-    """A caller's schema. Raises ValueError, saying what is wrong with it."""
+def _parse_object(text: str) -> Schema:
     try:
         schema = parse_json(text)
     except ValueError as error:
         raise ValueError(f"not JSON: {error}") from None
     if not isinstance(schema, dict):
         raise ValueError("must be a JSON object")
-    _check_nodes(schema, 1)
-    try:
-        _dialect(schema).check_schema(schema)
-    except SchemaError as error:
-        raise ValueError(f"not a JSON Schema: {one_line(error.message)}") from None
     return schema
 
 
-def _dialect(schema: dict[str, Any]) -> Any:
-    named = isinstance(schema.get("$schema"), str)
-    return validators.validator_for(schema if named else {}, Draft202012Validator)
-
-
-def violation(schema: dict[str, Any], value: object) -> str | None:
-    """What is wrong with the value, if anything. The empty registry never fetches."""
-    # jsonschema would go back to its own class wherever it met `$schema` again.
-    body = {keyword: rule for keyword, rule in schema.items() if keyword != "$schema"}
-    validator = _with_linear_patterns(_dialect(schema))(body, registry=Registry())
+def _check_keywords(dialect: Any, schema: Schema, formats: FormatChecker) -> None:
     try:
+        dialect.check_schema(schema, format_checker=formats)
+    except SchemaError as error:
+        raise ValueError(f"not a JSON Schema: {one_line(error.message)}") from None
+
+
+def parse_schema(text: str) -> Schema:
+    """A caller's schema, as it was written. Raises ValueError, saying what is wrong with it."""
+    schema = _parse_object(text)
+    _check_nodes(schema, 1)
+    dialect, current = _in_dialect(schema)
+    _check_keywords(dialect, current, dialect.FORMAT_CHECKER)
+    return schema
+
+
+_SERVER_FORMATS = FormatChecker(())
+
+
+@_SERVER_FORMATS.checks("regex", raises=re.error)
+def _is_pattern(pattern: object) -> bool:
+    """Servers write JavaScript's patterns, whose Unicode classes and named groups Python lacks."""
+    if isinstance(pattern, str) and not _linear_matcher(pattern):
+        re.compile(re.sub(r"\(\?<\w+>", "(", re.sub(r"\\[pP]\{[^}]*\}", "a", pattern)))
+    return True
+
+
+def _check_references(dialect: Any, schema: Schema) -> None:
+    draft = specification_with(dialect.ID_OF(dialect.META_SCHEMA))
+    root = draft.create_resource(schema)
+    pending = [(root, Registry().resolver_with_root(root))]
+    while pending:
+        resource, resolver = pending.pop()
+        if isinstance(resource.contents, dict) and (target := resource.contents.get("$ref")):
+            try:
+                resolver.lookup(target)
+            except Unresolvable:
+                raise ValueError(f"the reference {target[:100]!r} cannot be resolved") from None
+        pending += [
+            (child, resolver.in_subresource(child))
+            for child in resource.subresources()
+            if isinstance(child.contents, dict)
+        ]
+
+
+@lru_cache(maxsize=1024)
+def server_schema_problem(text: str) -> str | None:
+    """Why a tool server's schema cannot be used, if so. The limits on callers do not apply."""
+    try:
+        dialect, current = _in_dialect(_parse_object(text))
+        _check_keywords(dialect, current, _SERVER_FORMATS)
+        _check_references(dialect, current)
+    except ValueError as error:
+        return str(error)
+    except Exception as broken:
+        # The libraries raise whatever a schema's odd shape leads them to.
+        return f"not a JSON Schema ({type(broken).__name__})"
+    return None
+
+
+def violation(schema: Schema, value: object) -> str | None:
+    """What is wrong with the value, if anything. The empty registry never fetches."""
+    try:
+        dialect, current = _in_dialect(schema)
+        validator = _validator_class(dialect)(current, registry=Registry())
         error = best_match(validator.iter_errors(value))
     except (Unresolvable, RecursionError):
         return "the schema has a reference that cannot be resolved"
     except Exception as broken:
-        # A server's schema is unchecked, and a reference may point at what is no schema.
+        # A reference may point at what is no schema.
         return f"the schema itself is broken ({type(broken).__name__})"
     return error and one_line(f"{error.json_path}: {error.message}")
