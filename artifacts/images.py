@@ -6,10 +6,11 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from PIL import Image, ImageOps
+from PIL import Image
 
 from ..contracts import limits
 from ..contracts.config import ProviderConfig
+from .pictures import Picture
 
 _TYPES = {"PNG": "image/png", "JPEG": "image/jpeg", "WEBP": "image/webp", "GIF": "image/gif"}
 # The largest image takes 256 MB once decoded, so few are decoded at once.
@@ -63,29 +64,30 @@ def _fit(data: bytes, provider: ProviderConfig, max_bytes: int) -> Fitted:
 def _transform(
     image: Image.Image, given: Fitted, provider: ProviderConfig, max_bytes: int
 ) -> Fitted:
-    media_type, data = given.media_type, given.data
-    is_accepted = media_type in provider.image_types and not getattr(image, "is_animated", False)
-    if is_accepted and max(image.size) <= provider.image_max_side and len(data) <= max_bytes:
+    picture = Picture(image, given.data)
+    is_plain = picture.is_plain()
+    original_side = max(image.size)
+    is_small = original_side <= provider.image_max_side and len(given.data) <= max_bytes
+    if is_plain and is_small and given.media_type in provider.image_types:
         return given
-    formats = [name for name in ("PNG", "JPEG") if _TYPES[name] in provider.image_types]
+    # A photograph stays a JPEG, which is far smaller. Anything else stays sharp if it can.
+    preferred = ("JPEG", "PNG") if given.media_type == "image/jpeg" else ("PNG", "JPEG")
+    formats = [name for name in preferred if _TYPES[name] in provider.image_types]
     if not formats:
         raise BadImage("type", "the provider takes neither PNG nor JPEG")
-    original_side = max(image.size)
-    upright = ImageOps.exif_transpose(image).convert("RGBA")
     side = min(original_side, provider.image_max_side)
+    shown = picture.render(side)
     while True:
-        upright.thumbnail((side, side))
-        flat = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert(
-            "RGB"
-        )
         for name in formats:
-            flat.save(encoded := io.BytesIO(), name, quality=85)
+            shown.save(encoded := io.BytesIO(), name, quality=85)
             if encoded.tell() <= max_bytes:
-                scaled = ("scaled",) * (side < original_side)
-                converted = ("converted",) * (_TYPES[name] != media_type or not scaled)
-                return Fitted(_TYPES[name], encoded.getvalue(), scaled + converted)
+                is_scaled = side < original_side
+                is_only_scaled = is_scaled and is_plain and _TYPES[name] == given.media_type
+                changes = ("scaled",) * is_scaled + ("converted",) * (not is_only_scaled)
+                return Fitted(_TYPES[name], encoded.getvalue(), changes)
         if (side := side * 2 // 3) < 64:
             raise BadImage("size", "the image cannot be made small enough")
+        shown.thumbnail((side, side))
 
 
 async def media_type_of(data: bytes) -> str:
