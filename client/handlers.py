@@ -4,13 +4,13 @@ import asyncio
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from ..contracts import pb
+from ..contracts import limits, pb
 from ..contracts.history import Text
 from ..contracts.text import one_line
-from ..rules.signatures import Signature, result_content
+from ..rules.function_calls import run_function
+from ..rules.signatures import Signature, name_of
 
 Function = Callable[..., Any]
 Decision = bool | pb.Approval
@@ -18,38 +18,51 @@ OnApproval = Callable[[pb.Action], Decision | Awaitable[Decision]]
 OnQuestion = Callable[[pb.Action], str | Awaitable[str]]
 
 
+def _signature(function: Function) -> Signature:
+    try:
+        return Signature(function)
+    except TypeError as error:
+        raise TypeError(f"{name_of(function)} cannot be a tool: {error}") from None
+
+
 def caller_tool(function: Function) -> pb.CallerTool:
-    signature = Signature(function)
+    signature = _signature(function)
     return pb.CallerTool(
-        name=function.__name__,
+        name=name_of(function),
         description=signature.description,
         parameters_json=json.dumps(signature.parameters),
     )
 
 
-async def _call(function: Function, /, *arguments: object, **named: object) -> Any:
+async def _call(function: Function, /, *arguments: object) -> Any:
     """A plain function runs in a thread, so it may block."""
     if inspect.iscoroutinefunction(function):
-        return await function(*arguments, **named)
-    result = await asyncio.to_thread(function, *arguments, **named)
+        return await function(*arguments)
+    result = await asyncio.to_thread(function, *arguments)
     return await result if inspect.isawaitable(result) else result
 
 
-@dataclass(frozen=True)
 class Handlers:
-    functions: Sequence[Function] = ()
-    on_approval: OnApproval | None = None
-    on_question: OnQuestion | None = None
+    def __init__(
+        self,
+        functions: Sequence[Function] = (),
+        on_approval: OnApproval | None = None,
+        on_question: OnQuestion | None = None,
+    ) -> None:
+        """Raises TypeError for a function that cannot be a tool."""
+        self._signatures = {name_of(function): _signature(function) for function in functions}
+        self.on_approval = on_approval
+        self.on_question = on_question
 
     def __bool__(self) -> bool:
-        return bool(self.functions or self.on_approval or self.on_question)
+        return bool(self._signatures or self.on_approval or self.on_question)
 
     async def answer(self, action: pb.Action) -> pb.ResolveActionRequest | None:
         """None leaves the action for someone else."""
         request = pb.ResolveActionRequest(action_id=action.id)
-        function = next((f for f in self.functions if f.__name__ == action.call.name), None)
-        if action.kind == pb.ACTION_KIND_CALLER_TOOL and function:
-            request.tool_result.CopyFrom(await _run(function, action.call))
+        signature = self._signatures.get(action.call.name)
+        if action.kind == pb.ACTION_KIND_CALLER_TOOL and signature:
+            request.tool_result.CopyFrom(await _run(signature, action.call))
         elif action.kind == pb.ACTION_KIND_APPROVAL and self.on_approval:
             decision = await _call(self.on_approval, action)
             is_full = isinstance(decision, pb.Approval)
@@ -63,17 +76,21 @@ class Handlers:
         return request
 
 
-async def _run(function: Function, call: pb.ToolCall) -> pb.ToolResult:
+async def _run(signature: Signature, call: pb.ToolCall) -> pb.ToolResult:
     try:
-        value = await _call(function, **Signature(function).bind(call.arguments_json))
+        content = await run_function(signature.bind(call.arguments_json))
     except Exception as error:
         problem = one_line(f"{type(error).__name__}: {error}", 2000)
         return pb.ToolResult(content=[pb.Part(text=problem)], is_error=True)
+    if len(content) > limits.PARTS:
+        # The service would refuse so many parts.
+        text = "\n".join(part.text for part in content if isinstance(part, Text))
+        content = [Text(text), *(part for part in content if not isinstance(part, Text))]
     return pb.ToolResult(
         content=[
             pb.Part(text=part.text)
             if isinstance(part, Text)
             else pb.Part(blob=pb.Blob(data=part.data))
-            for part in result_content(value)
+            for part in content
         ]
     )

@@ -2,10 +2,15 @@
 
 import json
 
+import pytest
+
 from support.tools import effects
 from support.waiting import seen, until
 from turngate.client import pb
+from turngate.contracts.config import Config
+from turngate.contracts.errors import SetupError
 from turngate.testing import Call, Gate, Reply
+from turngate.tools.functions import load_functions
 
 
 def results(request):
@@ -76,6 +81,22 @@ async def test_exceptions_that_asyncio_treats_specially_are_error_results_too(de
         "Error: RuntimeError: StopIteration",
         "Error: CancelledError:",
     ]
+
+
+async def test_a_function_gets_its_defaults_and_any_value_is_a_result(deploy):
+    app = await deploy(tools={"receipt": {"function": "support.tools:receipt"}})
+    await app.run(Reply(calls=[Call("receipt", {"price": 19.99})]), tools=["receipt"])
+    offered = app.sim.requests[0].body["tools"][0]["function"]["parameters"]["properties"]
+    assert list(offered) == ["price", "copies"]
+    assert offered["copies"]["description"] == "How many to print"
+    [result] = results(app.sim.requests[1])
+    assert json.loads(result) == {"price": 19.99, "copies": 5, "for": "acme", "code": "\\xff"}
+
+
+def test_a_worker_refuses_to_start_with_what_cannot_be_a_tool():
+    config = Config(tools={"odd": {"function": "pathlib:Path"}})
+    with pytest.raises(SetupError, match=r"tools\.odd: .*it is a class"):
+        load_functions(config)
 
 
 async def test_the_fourth_identical_failing_call_in_a_row_is_refused(app):

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from PIL import Image as Picture
+from pydantic import Field
 
 from turngate.tools import Image, ToolContext, ToolError
 
@@ -53,6 +54,14 @@ def exhausted() -> str:
 async def abandoned() -> str:
     (subtask := asyncio.get_running_loop().create_future()).cancel()
     return await subtask
+
+
+def receipt(
+    price: float = Field(multiple_of=0.01),
+    copies: int = Field(5, description="How many to print"),
+    context: ToolContext | None = None,
+) -> dict:
+    return {"price": price, "copies": copies, "for": context.account_id, "code": b"\xff"}
 
 
 def whoami(context: ToolContext) -> dict:
