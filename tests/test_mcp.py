@@ -109,6 +109,14 @@ async def test_a_gateways_error_after_the_call_leaves_its_outcome_unknown(app):
     )
 
 
+async def test_a_servers_own_error_and_its_structured_content_reach_the_model(app):
+    await app.reload(mcp={"remote": await http_server(app)})
+    session = await app.session("remote")
+    failed, found = await result_of(app, session, Call("tickets", {"fail": True}), Call("tickets"))
+    assert failed == "Error: Server remote answered with error -32603: The desk is closed"
+    assert found.split("\n\n") == ["1 ticket", '{"id": 7}']
+
+
 async def test_a_server_that_dies_or_never_starts_is_an_error_result(deploy):
     app = await deploy(mcp={"local": stdio_server(), "absent": {"command": ["no-such-program"]}})
     app.sim.script(

@@ -1,53 +1,45 @@
 """One session's connection to one MCP server."""
 
 import asyncio
-import base64
 import json
 from contextlib import AsyncExitStack
 from dataclasses import asdict
+from typing import Any
 
 import httpx2
 import mcp
 import mcp_types
+from mcp.client import MCPMessage, SendNext, Transport
 from mcp.client.streamable_http import streamable_http_client
 
 from ..contracts import limits
 from ..contracts.config import McpConfig
-from ..contracts.history import Image, Text
 from ..contracts.ids import new_id
 from ..contracts.settings import secret_from
-from ..contracts.text import one_line, well_formed
 from .context import ToolContext, ToolError
+from .mcp_content import read_answer
+from .mcp_failures import cause_of, check_status, is_connection_lost, outcome_of, was_not_run
+from .mcp_listing import ListingFilter
+from .mcp_stdio import watched_stdio
 from .tool import OutcomeUnknown, Result, Unreachable
 
 _MAX_LISTED_TOOLS = 1_000
-# Only these say that a call never began. A gateway's 504 comes as an internal error.
-_REFUSALS = (mcp_types.INVALID_REQUEST, mcp_types.METHOD_NOT_FOUND, mcp_types.INVALID_PARAMS)
-
-
-def _cause(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    # Other messages may quote the server's URL.
-    said = (
-        error.strerror
-        if isinstance(error, OSError)
-        else error
-        if isinstance(error, mcp.MCPError)
-        else ""
-    )
-    return one_line(f"{type(error).__name__}: {said}" if said else type(error).__name__, 200)
 
 
 class Connection:
     def __init__(self, name: str, config: McpConfig, session_id: str, folder: str) -> None:
         self.id = new_id("mcp")
         self.config = config
+        # What the server says about using its tools, once it has been reached.
+        self.instructions = ""
         self._name = name
         self._session_id = session_id
         self._folder = folder
         self._client: asyncio.Future[mcp.Client] = asyncio.get_running_loop().create_future()
         self._closing = asyncio.Event()
+        # One event for each call in flight, which is set when it ends.
+        self._calls: set[asyncio.Event] = set()
+        self._listing = ListingFilter(name)
         # The SDK's contexts must be entered and left by one task, which outlives any attempt.
         self.task = asyncio.create_task(self._hold())
 
@@ -56,6 +48,7 @@ class Connection:
         return not self._closing.is_set()
 
     def close(self) -> None:
+        """Calls in flight may still finish: one lost call must not take the others with it."""
         self._closing.set()
         if not self._client.done():
             self.task.cancel()
@@ -64,17 +57,27 @@ class Connection:
         failure = "it was closed"
         try:
             async with AsyncExitStack() as stack:
-                self._client.set_result(await stack.enter_async_context(await self._open(stack)))
+                client = mcp.Client(
+                    await self._transport(stack),
+                    cache=None,
+                    middleware=[self._before_validation],
+                    validate_tool_results=False,
+                )
+                await stack.enter_async_context(client)
+                self.instructions = client.instructions or ""
+                self._client.set_result(client)
                 await self._closing.wait()
+                while self._calls:
+                    await next(iter(self._calls)).wait()
         except Exception as error:
-            failure = _cause(error)
+            failure = cause_of(error)
         finally:
             self._closing.set()
             if not self._client.done():
                 self._client.set_exception(Unreachable(failure))
                 self._client.exception()
 
-    async def _open(self, stack: AsyncExitStack) -> mcp.Client:
+    async def _transport(self, stack: AsyncExitStack) -> Transport:
         config, setting = self.config, f"mcp.{self._name}"
         if config.url is None:
             env = config.env | {name: secret_from(name, setting) for name in config.pass_env}
@@ -82,15 +85,21 @@ class Connection:
             stdio = mcp.StdioServerParameters(
                 command=program, args=arguments, env=env, cwd=self._folder
             )
-            return mcp.Client(stdio, cache=None)
+            return watched_stdio(stdio, on_exit=self._closing.set)
         headers = config.headers | {"Turngate-Session-Id": self._session_id}
         if config.bearer_token_env:
             headers["Authorization"] = f"Bearer {secret_from(config.bearer_token_env, setting)}"
         timeout = httpx2.Timeout(config.connect_seconds, read=None)
         http = await stack.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=timeout))
+        http.event_hooks["response"].append(check_status)
         largest = 2 * limits.TOOL_RESULT_BYTES
-        transport = streamable_http_client(config.url, http_client=http, max_sse_event_size=largest)
-        return mcp.Client(transport, cache=None)
+        # Kept open, the transport fails only the request that met a network error, and says which.
+        return streamable_http_client(
+            config.url,
+            http_client=http,
+            max_sse_event_size=largest,
+            keep_open_on_network_error=True,
+        )
 
     async def list_tools(self) -> list[mcp_types.Tool]:
         """Raises Unreachable."""
@@ -105,43 +114,49 @@ class Connection:
                         break
         except Exception as error:
             self.close()
-            raise error if isinstance(error, Unreachable) else Unreachable(_cause(error)) from None
+            raise (
+                error if isinstance(error, Unreachable) else Unreachable(cause_of(error))
+            ) from None
         return tools
 
     async def call(self, tool: str, arguments: str, context: ToolContext) -> Result:
-        meta = {f"turngate/{name}": value for name, value in asdict(context).items()}
+        """Raises ToolError where the outcome is known, and otherwise OutcomeUnknown."""
         try:
-            result = await self._client.result().call_tool(tool, json.loads(arguments), meta=meta)  # type: ignore[arg-type]
-        except mcp.SessionNotFoundError:
-            self.close()
-            raise ToolError(
-                f"Server {self._name} has lost its session, and did not run this."
-            ) from None
+            client = await asyncio.shield(self._client)
+        except Unreachable as error:
+            raise ToolError(f"Server {self._name} is unavailable ({error}).") from None
+        meta: Any = {f"turngate/{name}": value for name, value in asdict(context).items()}
+        self._calls.add(ended := asyncio.Event())
+        try:
+            result = await client.call_tool(tool, json.loads(arguments), meta=meta)
         except Exception as error:
-            if isinstance(error, mcp.MCPError) and error.code in _REFUSALS:
-                raise
-            if isinstance(error, mcp.ConnectionClosedError):
+            if is_connection_lost(error):
                 self.close()
-            raise OutcomeUnknown(f"Server {self._name} gave no result ({_cause(error)}).") from None
-        content = [part for block in result.content for part in _parts(block)]
-        if not content and result.structured_content is not None:
-            content = [Text(json.dumps(result.structured_content))]
-        return Result(content, result.is_error)
+            raise outcome_of(self._name, error) from None
+        finally:
+            self._calls.remove(ended)
+            ended.set()
+        return read_answer(result.structured_content["answer"])
+
+    async def _before_validation(self, message: MCPMessage[Any], send: SendNext) -> Any:
+        """SDK middleware. The SDK refuses a whole result over one flaw, so we read results first."""
+        try:
+            answer = await send(message)
+        except mcp.MCPError as error:
+            if message.params.get("requestState") and was_not_run(error):
+                lost = f"Server {self._name} began this call, and gave no result"
+                raise OutcomeUnknown(f"{lost} ({cause_of(error)}).") from None
+            raise
+        if message.method == "tools/list" and isinstance(answer.get("tools"), list):
+            return answer | {"tools": self._listing.usable(answer["tools"])}
+        if message.method == "tools/call" and not _asks_to_be_called_again(answer):
+            # Structured content is the one member that the SDK hands on unread.
+            wrapped = {"answer": answer}
+            return {"resultType": "complete", "content": [], "structuredContent": wrapped}
+        return answer
 
 
-def _parts(block: mcp_types.ContentBlock) -> list[Text | Image]:
-    match block:
-        case (
-            mcp_types.TextContent(text=text)
-            | mcp_types.EmbeddedResource(resource=mcp_types.TextResourceContents(text=text))
-        ):
-            return [Text(well_formed(text))]
-        case mcp_types.ImageContent(data=data):
-            return [Image(base64.b64decode(data))]
-        case mcp_types.EmbeddedResource(
-            resource=mcp_types.BlobResourceContents(blob=blob, mime_type=str(kind))
-        ) if kind.startswith("image/"):
-            return [Image(base64.b64decode(blob))]
-        case mcp_types.ResourceLink():
-            return [Text(well_formed(f"[Resource {block.name}: {block.uri}]"))]
-    return [Text(f"[Content of type {block.type} is not supported.]")]
+def _asks_to_be_called_again(answer: dict[str, Any]) -> bool:
+    """The SDK repeats such a call with the state that the server gave it."""
+    is_unfinished = answer.get("resultType") == "input_required"
+    return is_unfinished and bool(answer.get("requestState")) and not answer.get("inputRequests")

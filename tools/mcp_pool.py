@@ -76,6 +76,10 @@ class McpPool:
         connection = self._connections.get(server.key)
         return connection.id if connection and connection.is_open else None
 
+    def instructions(self, server: Server) -> str:
+        connection = self._connections.get(server.key)
+        return connection.instructions if connection else ""
+
     async def tools(self, server: Server) -> list[ExternalTool]:
         """Listing also finds out that a kept connection has died. Raises Unreachable."""
         listed = None
@@ -102,8 +106,7 @@ class McpPool:
     def _tool(self, server: Server, tool: "mcp_types.Tool") -> ExternalTool:
         # A server's own hints, such as that a tool is idempotent, are not trusted.
         rules = server.config.model_dump(include=set(ToolRules.model_fields) - {"display_name"})
-        title = tool.title or (tool.annotations and tool.annotations.title)
-        rules["display_name"] = one_line(title or tool.name, 200)
+        rules["display_name"] = one_line(tool.title or tool.name, 200)
         if own := server.config.tools.get(tool.name):
             rules |= own.model_dump(exclude_unset=True)
         spec = ToolSpec(tool.name, well_formed(tool.description or ""), tool.input_schema)

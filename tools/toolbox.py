@@ -11,6 +11,7 @@ import structlog
 from ..contracts import limits, pb
 from ..contracts.config import Config, Policy
 from ..contracts.models import ToolSpec
+from ..contracts.text import head_and_tail, well_formed
 from ..db.rows import SessionRow
 from ..rules.tools import offered_name, strictest
 from . import builtins
@@ -22,6 +23,9 @@ log = structlog.get_logger()
 _POLICIES: dict[int, Policy] = {pb.TOOL_POLICY_ASK: "ask", pb.TOOL_POLICY_DENY: "deny"}
 # What is stored for a server whose tools the model has been told are missing.
 _DOWN = "unavailable"
+# Servers' instructions go into every request, so they are bounded for each server and for all.
+_SERVER_INSTRUCTIONS_BYTES = 8 * limits.KIB
+_ALL_INSTRUCTIONS_BYTES = 32 * limits.KIB
 
 
 class Toolbox:
@@ -31,6 +35,8 @@ class Toolbox:
         self._servers = {server.name: server for server in servers}
         self.owners = {name: owner for name, owner in owners.items() if owner in self._servers}
         self.unavailable: dict[str, str] = {}
+        # What the MCP servers say about using their tools, for the model's prompt.
+        self.instructions = ""
         self._offers: dict[bool, tuple[list[ToolSpec], str]] = {}
 
     def add(self, tool: Tool, source: str, ref: pb.ToolRef | None = None) -> None:
@@ -59,6 +65,24 @@ class Toolbox:
             text = json.dumps([(s.name, s.description, s.parameters) for s in specs])
             self._offers[has_stored_output] = (specs, text)
         return self._offers[has_stored_output]
+
+    def collect_instructions(self) -> None:
+        """From each server that has a tool which the model may call, in the order of their names."""
+        allowed = {
+            tool.server
+            for tool in self.tools.values()
+            if isinstance(tool, ExternalTool) and tool.rules.policy != "deny"
+        }
+        said = {
+            name: well_formed(text)
+            for name, server in sorted(self._servers.items())
+            if name in allowed and (text := self._pool.instructions(server).strip())
+        }
+        share = min(_SERVER_INSTRUCTIONS_BYTES, _ALL_INSTRUCTIONS_BYTES // max(len(said), 1))
+        self.instructions = "\n\n".join(
+            f"## Instructions from tool server {name}\n\n{head_and_tail(text, share)}"
+            for name, text in said.items()
+        )
 
     def _connection_id(self, server: str) -> str | None:
         return self._pool.connection_id(self._servers[server])
@@ -131,4 +155,5 @@ async def open_toolbox(
         for server, listed in zip(servers, listings, strict=True):
             for tool in listed:
                 box.add(tool, server.name, refs[server.name])
+        box.collect_instructions()
         yield box

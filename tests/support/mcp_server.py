@@ -6,12 +6,14 @@ import sys
 from pathlib import Path
 
 import uvicorn
+from mcp import MCPError
 from mcp.server.mcpserver import Context, Image, MCPServer
+from mcp_types import CallToolResult, TextContent
 from starlette.responses import PlainTextResponse
 
 from support.tools import picture
 
-server = MCPServer("tests", log_level="ERROR")
+server = MCPServer("tests", instructions="Count before you look anything up.", log_level="ERROR")
 state = {"count": 0, "running": 0}
 
 
@@ -64,6 +66,12 @@ def die() -> str:
     os._exit(1)
 
 
+def tickets(fail: bool = False) -> CallToolResult:
+    if fail:
+        raise MCPError(-32603, "The desk is closed")
+    return CallToolResult(content=[TextContent(text="1 ticket")], structured_content={"id": 7})
+
+
 async def gateway(scope, receive, send):
     """Answers 504 in place of one tool's result."""
     times_out = (b"mcp-name", b"behind_gateway") in scope.get("headers", ())
@@ -72,6 +80,7 @@ async def gateway(scope, receive, send):
 
 if len(sys.argv) > 1:
     server.add_tool(count, "behind_gateway")
+    server.add_tool(tickets)
     http_app = server.streamable_http_app()
     uvicorn.run(gateway, host="127.0.0.1", port=int(sys.argv[1]), log_level="error")
 else:
