@@ -13,6 +13,7 @@ from pathlib import Path
 from turngate.cli.terminal import Printer, dollars, status, tokens
 from turngate.client import AsyncClient, TurngateError, pb
 from turngate.contracts.errors import SetupError
+from turngate.contracts.proxies import loopback_exemption
 from turngate.testing import Call, DevServer, Reply, Simulator
 from turngate.testing.install import programs
 from turngate.testing.processes import Process
@@ -175,6 +176,7 @@ def main():
             DevServer(folder / "data", config, "--no-worker", environ=environ)
         )
         os.environ["TURNGATE_TEMPORAL_UI"] = server.env["TURNGATE_TEMPORAL_UI"]
+        os.environ.update(loopback_exemption())
 
         async def new_worker():
             log = Path(tempfile.mkstemp(".log", "worker-", folder)[1])

@@ -15,6 +15,7 @@ from mcp.client.streamable_http import streamable_http_client
 from ..contracts import limits
 from ..contracts.config import McpConfig
 from ..contracts.ids import new_id
+from ..contracts.proxies import proxy_for, proxy_variables
 from ..contracts.settings import secret_from
 from .context import ToolContext, ToolError
 from .mcp_content import read_answer
@@ -80,7 +81,8 @@ class Connection:
     async def _transport(self, stack: AsyncExitStack) -> Transport:
         config, setting = self.config, f"mcp.{self._name}"
         if config.url is None:
-            env = config.env | {name: secret_from(name, setting) for name in config.pass_env}
+            passed = {name: secret_from(name, setting) for name in config.pass_env}
+            env = proxy_variables() | config.env | passed
             program, *arguments = config.command
             stdio = mcp.StdioServerParameters(
                 command=program, args=arguments, env=env, cwd=self._folder
@@ -90,7 +92,10 @@ class Connection:
         if config.bearer_token_env:
             headers["Authorization"] = f"Bearer {secret_from(config.bearer_token_env, setting)}"
         timeout = httpx2.Timeout(config.connect_seconds, read=None)
-        http = await stack.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=timeout))
+        # Given a transport, httpx leaves the proxy variables alone.
+        route = httpx2.AsyncHTTPTransport(proxy=proxy_for(config.url))
+        http = httpx2.AsyncClient(headers=headers, timeout=timeout, transport=route)
+        await stack.enter_async_context(http)
         http.event_hooks["response"].append(check_status)
         largest = 2 * limits.TOOL_RESULT_BYTES
         # Kept open, the transport fails only the request that met a network error, and says which.
