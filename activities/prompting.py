@@ -48,7 +48,9 @@ class Prompter:
         self._turn = turn
         self._images = ImageSupply(turn)
         self._instructions = prompts.instructions(
-            turn.frozen.agent.instructions, turn.frozen.plan.output_schema_json
+            turn.frozen.agent.instructions,
+            turn.frozen.plan.output_schema_json,
+            turn.toolbox.instructions,
         )
 
     def provider_of(self, model: Model) -> Provider:
@@ -137,7 +139,13 @@ class Prompter:
             service_tier=agent.service_tier if agent.service_tier in model.tariff.prices else "",
             carry=progress.carry,
         )
-        shown = Shown(state.start, turn.session.last_position, view, tuple(t.name for t in tools))
+        shown = Shown(
+            state.start,
+            turn.session.last_position,
+            view,
+            tuple(t.name for t in tools),
+            byte_size(turn.toolbox.instructions),
+        )
         bound = self._bound(request, fullness)
         ask = Ask(
             *("step", model, provider.config, fullness.size.expected, bound),

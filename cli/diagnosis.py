@@ -29,8 +29,8 @@ from ..wakes import connection
 from .model_trials import Trial
 from .terminal import dollars
 
-# How a proxy says that it wants credentials, or could not reach the host.
-_PROXY_FAILURES = (407, 502, 504)
+# How a proxy says that it could not reach the host.
+_PROXY_FAILURES = (502, 504)
 
 
 async def _postgres(settings: Settings) -> str:

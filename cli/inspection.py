@@ -104,6 +104,8 @@ async def _shown(reader: Reader, timeline: Timeline, step: int) -> list[str]:
         "\n--- instructions",
     ]
     lines.append(prompts.instructions(frozen.agent.instructions, frozen.plan.output_schema_json))
+    if size := shown.server_instruction_bytes:
+        lines.append(f"[and {size} bytes from its MCP servers, which are not stored]")
     for item in items:
         if isinstance(item, Step):
             lines.append("\n--- assistant")

@@ -20,6 +20,7 @@ from .updates import Transcript, TurnFailed, Update
 Output = TypeVar("Output", bound=BaseModel)
 Input = str | Sequence[str | Image | pb.Part]
 # Someone else has answered, or the action has expired or been closed.
+_REFUSED_CONTENT = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)
 _TOO_LATE = (grpc.StatusCode.ALREADY_EXISTS, grpc.StatusCode.FAILED_PRECONDITION)
 
 
@@ -214,10 +215,22 @@ class AsyncRun:
         self._handled.add(action.id)
         try:
             if request:
-                await self._client.call(self._client.turns.ResolveAction, request)
+                await self._resolve(request)
         except TurngateError as error:
             if error.code not in _TOO_LATE:
                 raise
+
+    async def _resolve(self, request: pb.ResolveActionRequest) -> None:
+        """A function has run by now, so an image that is refused must not cost its whole result."""
+        try:
+            await self._client.call(self._client.turns.ResolveAction, request)
+        except TurngateError as error:
+            images = [part for part in request.tool_result.content if part.HasField("blob")]
+            if not images or error.code not in _REFUSED_CONTENT:
+                raise
+            for part in images:
+                part.text = f"[An image is not shown: {error}]"
+            await self._client.call(self._client.turns.ResolveAction, request)
 
     async def wait(self) -> pb.Turn:
         """Follow the turn to its end, whatever that is."""

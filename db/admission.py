@@ -59,6 +59,7 @@ class Shown:
     end: int = 0
     view: View | None = None
     tools: tuple[str, ...] = ()
+    server_instruction_bytes: int = 0
 
 
 SHOWN = Json[Shown](Shown)

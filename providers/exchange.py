@@ -88,9 +88,10 @@ class Exchange:
                     raise self._failure or BrokenConnection(str(stall)) from None
             except (aiohttp.ClientError, OSError) as error:
                 if self.builder.finish is None:
-                    refused = isinstance(error, aiohttp.ClientConnectorError)
+                    has_cause = isinstance(error, aiohttp.ClientConnectorError)
+                    refused = has_cause or isinstance(error, aiohttp.ConnectionTimeoutError)
                     # Some of aiohttp's messages quote the URL, whose query may hold a secret.
-                    cause = error if refused else type(error).__name__
+                    cause = error if has_cause else type(error).__name__
                     raise BrokenConnection(
                         f"the connection failed: {cause}", refused=refused
                     ) from None

@@ -45,11 +45,10 @@ class View:
     images: Mapping[str, str] = field(default_factory=dict)
 
 
-def instructions(agents_own: str, output_schema_json: str) -> str:
-    if not output_schema_json:
-        return agents_own
+def instructions(agents_own: str, output_schema_json: str, from_servers: str = "") -> str:
+    """`from_servers` is what the turn's MCP servers say about using their tools."""
     demand = f"Your final answer must be only JSON that fits this schema:\n{output_schema_json}"
-    return f"{agents_own}\n\n{demand}".lstrip()
+    return "\n\n".join(filter(None, (agents_own, from_servers, output_schema_json and demand)))
 
 
 def checksum(text: str, start: int = 0) -> int:

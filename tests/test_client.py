@@ -13,6 +13,7 @@ from support.waiting import refused
 from turngate.client import Client, Image, TurnFailed, pb
 from turngate.testing import Call, Fault, Gate, Reply
 from turngate.testing.stack import free_port
+from turngate.tools import Image
 
 
 class Place(BaseModel):
@@ -116,3 +117,12 @@ async def test_a_local_function_cannot_take_the_name_of_a_tool_that_has_a_policy
         await app.client.create_session(
             functions=[lookup], tools=[pb.ToolRef(name="lookup", policy=pb.TOOL_POLICY_ASK)]
         )
+
+
+async def test_a_broken_image_does_not_cost_a_functions_result(app):
+    def photograph():
+        return ["Taken.", Image(b"not an image")]
+
+    app.sim.script(Reply(calls=[Call("photograph")]))
+    turn = await (await app.client.create_session(tools=[photograph])).run("go")
+    assert "Taken." in turn.output and "An image is not shown" in turn.output

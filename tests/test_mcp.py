@@ -25,6 +25,14 @@ def notes(request):
     return [message.text for message in request.messages if message.text.startswith("[Note")]
 
 
+async def test_a_servers_instructions_reach_the_model_after_the_agents_own(deploy):
+    app = await deploy(mcp={"local": stdio_server()})
+    turn = await app.run(tools=["local"], instructions="Be brief.")
+    told = app.sim.requests[0].instructions
+    assert told.startswith("Be brief.") and told.endswith("Count before you look anything up.")
+    assert "bytes from its MCP servers" in (await app.cli("inspect", turn.id, "--step", "1"))[1]
+
+
 async def test_a_stdio_server_belongs_to_one_session_and_has_none_of_our_secrets(
     deploy, monkeypatch
 ):

@@ -317,7 +317,7 @@ class LineItem(_message.Message):
     QUANTITY_FIELD_NUMBER: _builtins.int
     RATE_FIELD_NUMBER: _builtins.int
     meter: _builtins.str
-    """Such as `input_tokens`, `cache_write_1h_tokens` or `web_searches`."""
+    """Such as `input_tokens`, `web_searches` or `stated_cost`. It has a line for each of its rates."""
     quantity: _builtins.int
     rate: _builtins.str
     """The account's rate in dollars per million, as a decimal."""
