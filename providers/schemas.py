@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from ..contracts.config import Dialect
+from ..rules import schema_drafts
 from .protocol import Json
 
 _TYPES = ("object", "array", "string", "integer", "number", "boolean", "null")
@@ -29,12 +30,12 @@ _ONE_SCHEMA = (
 )
 _SCHEMA_LISTS = (*_COMBINATIONS, "prefixItems")
 _SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas")
-_BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _SIZES = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 # What draft 2020-12 wants as the value of each other keyword that vendors check.
 _VALUES: dict[str, Any] = {
     **dict.fromkeys(("title", "description", "format", "pattern"), str),
-    **dict.fromkeys((*_BOUNDS, *_BOUNDS.values(), "multipleOf"), int | float),
+    **dict.fromkeys((*_BOUNDS, "multipleOf"), int | float),
     **dict.fromkeys(_SIZES, int),
     **dict.fromkeys(("uniqueItems", "deprecated", "readOnly", "writeOnly"), bool),
     **dict.fromkeys(("enum", "examples"), list),
@@ -82,16 +83,9 @@ def _is_portable(pattern: str) -> bool:
     return not re.search(r"\(\?<?[=!]|\\[1-9]", pattern)
 
 
-def _in_current_draft(old: Json) -> Json:
-    """One schema's own keywords from older drafts and OpenAPI, as draft 2020-12 writes them."""
-    schema = {name: value for name, value in old.items() if name not in _DROPPED}
-    for exclusive, inclusive in _BOUNDS.items():
-        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive):
-            schema[exclusive] = schema.pop(inclusive, None)
-    rest = schema.pop("additionalItems", {})
-    if isinstance(schema.get("items"), list):
-        schema["prefixItems"], schema["items"] = schema["items"], rest
-
+def _tidied(given: Json) -> Json:
+    """One schema's own keywords, with a valid `type` and `required` or else none."""
+    schema = {name: value for name, value in given.items() if name not in _DROPPED}
     types = [kind.lower() for kind in _types(schema) if str(kind).lower() in _TYPES]
     if schema.pop("nullable", None) is True and types:
         types.append("null")
@@ -99,16 +93,8 @@ def _in_current_draft(old: Json) -> Json:
         schema["type"] = types if len(types) > 1 else types[0]
     else:
         schema.pop("type", None)
-
-    listed, properties = schema.get("required"), schema.get("properties")
-    required = (
-        [name for name in listed if isinstance(name, str)] if isinstance(listed, list) else []
-    )
-    for name, member in properties.items() if isinstance(properties, dict) else ():
-        if isinstance(member, dict) and member.get("required") is True:
-            required.append(name)
-    if required or isinstance(listed, list):
-        schema["required"] = list(dict.fromkeys(required))
+    if isinstance(listed := schema.get("required"), list):
+        schema["required"] = list(dict.fromkeys(name for name in listed if isinstance(name, str)))
     else:
         schema.pop("required", None)
     return schema
@@ -118,7 +104,7 @@ class _Normaliser:
     """Rewrites a schema as valid draft 2020-12, with all that it refers to under `$defs`."""
 
     def __init__(self, root: Json, takes_pattern: Callable[[str], bool]) -> None:
-        self._root = root
+        self._root = schema_drafts.rewritten(root, schema_drafts.TO_DRAFT_2020)
         self._takes_pattern = takes_pattern
         # For each reference, the name of its definition.
         self._names: dict[str, str] = {}
@@ -138,7 +124,7 @@ class _Normaliser:
             return {}
         schema: Json = {}
         told: Json = {}
-        for name, value in _in_current_draft(given).items():
+        for name, value in _tidied(given).items():
             if name in ("type", "required"):
                 schema[name] = value
             elif name == "$ref":

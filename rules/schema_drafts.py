@@ -4,6 +4,7 @@ Schemas in the wild mix drafts, and seldom say which one they follow. A form is 
 type of its value, which no newer draft allows for that keyword.
 """
 
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -37,6 +38,17 @@ def subschemas(node: object) -> Iterator[Schema]:
                 yield from subschemas(list(value.values()))
             elif keyword not in _DATA:
                 yield from subschemas(value)
+
+
+def rewritten(schema: Schema, rewrites: Sequence[Rewrite]) -> Schema:
+    """A copy in the newer forms. It names no draft, or jsonschema would go back to that one's."""
+    copy: Schema = json.loads(json.dumps(schema))
+    for node in subschemas(copy):
+        if isinstance(node.get("$schema"), str):
+            del node["$schema"]
+        for rewrite in rewrites:
+            rewrite(node)
+    return copy
 
 
 def _required_flags(node: Schema) -> None:

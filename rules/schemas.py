@@ -28,7 +28,7 @@ from referencing.jsonschema import specification_with
 from ..contracts import limits
 from ..contracts.text import one_line
 from . import schema_drafts
-from .schema_drafts import Schema, subschemas
+from .schema_drafts import Schema
 
 # From here on, floats are further apart than integers.
 _EXACT_FLOATS = 2**53
@@ -111,14 +111,7 @@ def _in_dialect(schema: Schema) -> tuple[Any, Schema]:
         Draft4Validator: schema_drafts.TO_DRAFT_4,
         Draft202012Validator: schema_drafts.TO_DRAFT_2020,
     }.get(dialect, schema_drafts.TO_DRAFT_6)
-    copy = json.loads(json.dumps(schema))
-    for node in subschemas(copy):
-        # jsonschema would go back to its own class wherever it met `$schema` again.
-        if isinstance(node.get("$schema"), str):
-            del node["$schema"]
-        for rewrite in rewrites:
-            rewrite(node)
-    return dialect, copy
+    return dialect, schema_drafts.rewritten(schema, rewrites)
 
 
 def _check_nodes(node: object, depth: int) -> None:

@@ -13,7 +13,6 @@ from support.waiting import refused
 from turngate.client import Client, Image, TurnFailed, pb
 from turngate.testing import Call, Fault, Gate, Reply
 from turngate.testing.stack import free_port
-from turngate.tools import Image
 
 
 class Place(BaseModel):
@@ -124,5 +123,5 @@ async def test_a_broken_image_does_not_cost_a_functions_result(app):
         return ["Taken.", Image(b"not an image")]
 
     app.sim.script(Reply(calls=[Call("photograph")]))
-    turn = await (await app.client.create_session(tools=[photograph])).run("go")
+    turn = await (await app.client.create_session(functions=[photograph])).run("go")
     assert "Taken." in turn.output and "An image is not shown" in turn.output

@@ -73,7 +73,11 @@ async def test_the_manuals_test_passes_with_the_shipped_fixtures(tmp_path):
     )
 
 
-def test_configurations_links_and_failure_codes_are_right():
+def test_configurations_links_and_failure_codes_are_right(tmp_path, monkeypatch):
+    (tmp_path / "chat_template.jinja").write_text(
+        "{{ messages | map(attribute='content') | join }}"
+    )
+    monkeypatch.chdir(tmp_path)
     for page in PAGES:
         for text in blocks(page, "toml"):
             Catalog(Config.model_validate(tomllib.loads(text)))
