@@ -13,6 +13,7 @@ from ..contracts import limits
 from ..contracts.config import Api, ProviderConfig
 from ..contracts.models import Delta, FailureClass, ModelRequest, ProviderFailure, Reply
 from . import anthropic, chat, completions, failures, provider_tools, responses
+from .http import RequestTrace
 from .pacing import Pacer, Rest
 from .protocol import Json, Protocol, encode, merged
 from .replies import ReplyBuilder
@@ -107,15 +108,28 @@ class Exchange:
             failure.refused |= is_said and not self.builder.drafts and not failure.report
             raise
 
+    async def _send(self, http: aiohttp.ClientSession) -> aiohttp.ClientResponse:
+        trace = RequestTrace()
+        try:
+            return await http.post(
+                self.url,
+                data=encode(self.body),
+                headers={"content-type": "application/json", **self.headers},
+                params=self._config.query,
+                allow_redirects=False,
+                timeout=_CONNECTING,
+                trace_request_ctx=trace,
+            )
+        except aiohttp.ClientConnectionError:
+            if not trace.reused_connection:
+                raise
+            # A server may close a kept connection at any time. llama.cpp does after each stream.
+            failure = BrokenConnection("the server closed a connection that had been kept")
+            failure.resend = True
+            raise failure from None
+
     async def _post(self, http: aiohttp.ClientSession, rest: Rest) -> None:
-        async with http.post(
-            self.url,
-            data=encode(self.body),
-            headers={"content-type": "application/json", **self.headers},
-            params=self._config.query,
-            allow_redirects=False,
-            timeout=_CONNECTING,
-        ) as response:
+        async with await self._send(http) as response:
             if response.status != 200 or response.content_type == "application/json":
                 try:
                     body = await response.content.readexactly(64 * limits.KIB)

@@ -1,7 +1,9 @@
 """The HTTP client that a worker uses for providers and sinks."""
 
+from dataclasses import dataclass
 from functools import lru_cache
 from http import HTTPStatus
+from types import SimpleNamespace
 
 import aiohttp
 from aiohttp.connector import Connection
@@ -26,6 +28,18 @@ class ProxyRefused(aiohttp.ClientProxyConnectionError):
         return str(self.strerror)
 
 
+@dataclass(slots=True)
+class RequestTrace:
+    """Pass one as a request's `trace_request_ctx`, to learn how it was sent."""
+
+    reused_connection: bool = False
+
+
+async def _note_reuse(_: aiohttp.ClientSession, context: SimpleNamespace, __: object) -> None:
+    if trace := context.trace_request_ctx:
+        trace.reused_connection = True
+
+
 def http_client() -> aiohttp.ClientSession:
     """The one client of a process. It has no timeouts, because the watchdog has them.
 
@@ -33,12 +47,15 @@ def http_client() -> aiohttp.ClientSession:
     takes two trips to a thread for each request.
     """
     check_proxy_variables()
+    tracing = aiohttp.TraceConfig()
+    tracing.on_connection_reuseconn.append(_note_reuse)
     return aiohttp.ClientSession(
         connector=_Connector(limit=0),
         timeout=aiohttp.ClientTimeout(),
         cookie_jar=aiohttp.DummyCookieJar(),
         headers={"user-agent": "turngate"},
         middlewares=[_through_proxy],
+        trace_configs=[tracing],
     )
 
 

@@ -98,7 +98,7 @@ def test_thinking_that_the_template_opens_is_reasoning(tmp_path):
 @pytest.mark.parametrize(
     ("name", "saved"),
     [
-        ("model.jinja", b"\xef\xbb\xbf" + PLAIN.replace("\n", "\r\n").encode()),
+        ("model.jinja", b"\xef\xbb\xbf" + f"{PLAIN}\n \n".replace("\n", "\r\n").encode()),
         (
             "tokenizer_config.json",
             json.dumps({"chat_template": PLAIN, "eos_token": {"content": "x"}}),

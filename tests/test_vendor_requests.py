@@ -1,5 +1,6 @@
 """Requests as real vendors want them: schemas, dialects and reasoning settings."""
 
+import asyncio
 import json
 import re
 from dataclasses import replace
@@ -15,7 +16,9 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from support.deployment import model
+from support.frames import chunk
 from support.providers import APIS, MODEL, REQUEST, Wire, exchange
+from support.recordings import sse
 from turngate.contracts.config import Config, Effort
 from turngate.contracts.models import ToolSpec
 from turngate.providers import failures, schemas
@@ -364,3 +367,20 @@ def test_the_models_that_the_docs_name_are_current_and_priced():
     assert named and named <= set(CLAUDES) - set(DEPRECATED_MODELS)
     for name in named:
         assert Catalog(Config()).find(f"anthropic/{name}").tariff.prices[""].rates["output_tokens"]
+
+
+async def test_a_kept_connection_that_the_server_has_given_up_is_replaced_at_once():
+    body = sse([chunk("stop", content="Hi"), "[DONE]"])
+
+    async def answer_only_once(reader, writer):
+        await reader.readuntil(b'"hi"}]}')
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        await reader.read(1)
+        writer.close()
+
+    server = await asyncio.start_server(answer_only_once, "127.0.0.1", 0)
+    async with server, Wire("openai-chat") as wire:
+        wire.configure(base_url=f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+        await wire.call(tools=())
+        assert (await wire.failure(tools=())).resend
+        assert (await wire.call(tools=())).blocks[0].text == "Hi"

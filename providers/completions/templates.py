@@ -29,6 +29,9 @@ def load_template(path: Path, eos_token: str | None, prefill: str) -> ChatTempla
         eos_token = given_token if eos_token is None else eos_token
     if eos_token is None and re.search(r"\beos_token\b", source):
         raise BadTemplate("it uses the end-of-sequence token, so set `eos_token`")
+    # Blank lines that an editor leaves after the last tag would end every prompt.
+    if source.rstrip().endswith(("%}", "}}")):
+        source = source.rstrip()
     template = ChatTemplate(source, eos_token or "", prefill)
     return replace(
         template,
