@@ -64,6 +64,7 @@ class LiveCall:
         self._request = replace(
             request,
             call_id=self.id,
+            account_id=admitted.call.account_id,
             max_output_tokens=admitted.output_tokens,
             cache_key=request.cache_key or self.id,
         )

@@ -11,7 +11,7 @@ from ..contracts.money import Bound
 from ..contracts.text import byte_size
 from ..contracts.turns import ContextState
 from ..db.admission import Ask, Shown
-from ..providers import provider_tools
+from ..providers import provider_tools, schemas
 from ..providers.provider import Provider
 from ..rules import compaction, images, prompts, sizes
 from .image_supply import ImageSupply, Routed
@@ -47,6 +47,8 @@ class Prompter:
     def __init__(self, turn: ClaimedTurn) -> None:
         self._turn = turn
         self._images = ImageSupply(turn)
+        # By model and number of tools, which is all that changes them within an attempt.
+        self._schema_growth: dict[tuple[str, int], int] = {}
         self._instructions = prompts.instructions(
             turn.frozen.agent.instructions,
             turn.frozen.plan.output_schema_json,
@@ -157,7 +159,10 @@ class Prompter:
         """No prompt is billed for more than the window, but provider-run tools add to that."""
         unusual_images = max(len(request.images) - fullness.max_images, 0)
         tokens = fullness.size.bound_tokens + unusual_images * sizes.IMAGE_TOKEN_ALLOWANCE
-        tokens += sizes.template_tokens(request.model)
+        if (key := (request.model.name, len(request.tools))) not in self._schema_growth:
+            parameters = [tool.parameters for tool in request.tools]
+            self._schema_growth[key] = schemas.growth(parameters, request.output_schema)
+        tokens += self._schema_growth[key] + sizes.template_tokens(request.model)
         return provider_tools.bound(
             self.provider_of(request.model).config,
             request,

@@ -90,6 +90,7 @@ class ModelRequest:
     service_tier: str = ""
     # The start of a tool call in text, which this response is to finish.
     carry: str = ""
+    account_id: str = ""
 
     @property
     def effort(self) -> str:
@@ -163,7 +164,7 @@ class ProviderFailure(Exception):
         self.resend = False
         # The part of the request that the provider blames, if it names one.
         self.parameter = ""
-        # The request was rejected without a cause that we recognise, so it may be too long.
+        # The error is not known as an overflow, but hints at the prompt's size or names no cause.
         self.may_be_overflow = False
         self.report: Report | None = None
         self.prompt_usage: Usage | None = None

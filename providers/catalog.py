@@ -162,15 +162,18 @@ def _tariff(name: str, settings: ModelConfig, provider: ProviderConfig, listing:
 
 def _check_provider_tools(model: Model, provider: ProviderConfig) -> None:
     tools = dict(model.provider_tools)
-    if provider_tools.always_searches(provider, model):
-        tools["the web search that is always on"] = {"type": "web_search"}
+    if provider_tools.unasked_searches(provider, model):
+        tools["built-in web search"] = {"type": "web_search"}
     if "tools" in provider.extra_body | model.extra_body:
         problem = "it would replace the agent's tools, and go unpriced; use `provider_tools`"
         raise LookupError(f"models.{model.name}: `tools` is in `extra_body`, where {problem}")
     for name, definition in tools.items():
         where = f"models.{model.name}.provider_tools.{name}"
-        if model.template or provider_tools.needs_client(definition):
-            raise LookupError(f"{where}: the provider does not run this tool by itself")
+        if model.template or provider_tools.needs_client(provider, definition):
+            problem = (
+                "the provider does not run this tool, but asks the client to run or approve it"
+            )
+            raise LookupError(f"{where}: {problem}")
         uses = definition.get("max_uses", 1)
         if type(uses) is not int or not 1 <= uses <= provider_tools.MOST_USES:
             raise LookupError(f"{where}.max_uses: must be from 1 to {provider_tools.MOST_USES}")

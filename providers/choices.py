@@ -1,5 +1,6 @@
 """What the streams of Chat Completions and Completions share: all that is around the text."""
 
+import re
 from abc import abstractmethod
 
 from ..contracts.models import Finish
@@ -33,14 +34,17 @@ class ChoicesReader(Reader):
         has_usage = False
         for holder in (groq, choice, error, frame):
             if isinstance(holder, dict) and "usage" in holder and has_tokens(holder["usage"]):
-                reply.reported, has_usage = with_usage(reply.reported, holder["usage"]), True
+                reply.reported = with_usage(reply.reported, holder["usage"])
+                has_usage = bool(reply.reported and reply.reported.usage.output_tokens)
         if error or frame.get("object") == "error":
             raise failures.from_error(error or frame)
         has_output = self.take(choice, frame)
         self._has_final_usage = not has_output and (has_usage or self._has_final_usage)
         if reason := choice.get("finish_reason"):
             # OpenRouter says `stop` for some endings that the provider behind it calls a failure.
-            if str(native := choice.get("native_finish_reason")).startswith("MALFORMED_"):
+            if re.search(
+                "malformed|error", str(native := choice.get("native_finish_reason")).lower()
+            ):
                 reason = native
             self._finish(finish_of(reason))
         return is_first or has_output or bool(reason)

@@ -2,7 +2,7 @@
 
 What a model takes can depend on the organisation, or on a name that tells nothing, such as that of
 an Azure deployment. So the refusal is remembered, and the request is sent again without that part.
-Only the exact value is remembered, so one agent's bad setting changes nothing for another's.
+It is remembered only for that account and that value, so no tenant's request can change another's.
 """
 
 import hashlib
@@ -42,7 +42,10 @@ _OTHER_NAMES = {"max_tokens": "max_completion_tokens", "max_completion_tokens": 
 _NOT_TAKEN = re.compile(
     r"unsupported|not (currently )?support|unknown|unrecognized|not permitted|extra_forbidden"
     r"|must be verified|deprecated|invalid schema|too complex"
+    r"|must be one of|valid values|not (enabled|allowed|available)|does not (accept|allow)"
 )
+# On Chat Completions, some of OpenAI's models take tools only when told not to reason.
+_WANTS_NO_EFFORT = re.compile(r"set reasoning_effort to \W?none")
 _TOOL_FIELDS = {
     "description": re.compile(r"tools\W+\d+[\w\].]*description"),
     "schema": re.compile(
@@ -67,7 +70,7 @@ def _digest(value: object) -> bytes:
 
 
 class Concessions:
-    """For one provider. A `scope` is a model and a key, and a `body` is as it was first built."""
+    """For one provider. Refusals hold within a `scope`. A `body` is as it was first built."""
 
     def __init__(self) -> None:
         # Until when each refusal is remembered, oldest first.
@@ -96,6 +99,8 @@ class Concessions:
                     sent[name] = None
                 if name in _OTHER_NAMES:
                     sent[_OTHER_NAMES[name]] = value
+        if self._has(scope, "any effort"):
+            sent["reasoning_effort"] = "none"
         tools = _digest(body.get("tools"))
         for field, simplify in (("schema", _without_schema), ("description", _cut_description)):
             sent["tools"] = [
@@ -121,10 +126,14 @@ class Concessions:
         if "tools" in sent:
             signs = {field: sign.search(said) for field, sign in _TOOL_FIELDS.items()}
             named += [(found.start(), field) for field, found in signs.items() if found]
+        if _WANTS_NO_EFFORT.search(said):
+            named = [(0, "any effort")]
         if not named:
             return False
         _, subject = min(named)
-        if subject in _TOOL_FIELDS:
+        if subject == "any effort":
+            self._add(scope, subject)
+        elif subject in _TOOL_FIELDS:
             self._blame_tool(scope, subject, body["tools"], said)
         else:
             self._add(scope, subject, _digest(_value(body, subject)))

@@ -19,6 +19,8 @@ _OVERFLOW_PHRASES = (
     r"(longer|greater) than the (model's )?context length",
     r"reduce the length of the messages",
     r"tokens exceed the configured limit",
+    r"exceed max message tokens",
+    r"trying to keep the first \d+ tokens",
     r"prompt token count of \d+ exceeds",
     r"current length is \d+ while limit is",
     r"tokens \+ `max_new_tokens` must be",
@@ -59,6 +61,11 @@ _REJECTIONS = re.compile(
 _OTHER_CAUSES = re.compile(
     r"policy|moderation|flagged|content.filter|not.found|schema|signature|encrypted|\bimage"
 )
+# These hint at an overflow, also in an error that would otherwise be taken for a passing fault.
+_OF_SIZE = re.compile(
+    r"\b(tokens?|context|prompt)\b.{0,80}(exceed|overflow|too (long|large|many)|limit|not enough)"
+    r"|(exceed|overflow|too (long|large|many)).{0,80}\b(tokens|context)\b"
+)
 
 
 def _message(details: dict[str, Any]) -> str:
@@ -98,11 +105,12 @@ def from_error(
     text = f"{heading}: {message}" if heading else message
     failure = ProviderFailure(kind, text, code=code, retry_after=retry_after(headers or {}))
     failure.parameter = str(details.get("param") or "")[:200]
-    failure.may_be_overflow = (
-        kind is FailureClass.REJECTED
-        and status != 404
-        and not _OTHER_CAUSES.search(f"{labels} {message.lower()}")
-    )
+    said = f"{labels} {message.lower()}"
+    if kind in (FailureClass.REJECTED, FailureClass.TRANSIENT) and status != 404:
+        # Go's servers and gateways say "context deadline exceeded" for a timeout.
+        hints_at_size = "deadline" not in said and bool(_OF_SIZE.search(said))
+        has_no_cause = kind is FailureClass.REJECTED and not _OTHER_CAUSES.search(said)
+        failure.may_be_overflow = hints_at_size or has_no_cause
     return failure
 
 

@@ -53,10 +53,9 @@ class Provider:
         key, profile = self.keys.pick(request.cache_key), request.model.profile
         if profile and profile.escape_control_tokens:
             request = escape_request(request)
-        scope, body = (
-            (request.model.upstream, key),
-            PROTOCOLS[self.config.api].body(self.config, request),
-        )
+        body = PROTOCOLS[self.config.api].body(self.config, request)
+        # A refusal can depend on the organisation behind the key, and on whether there are tools.
+        scope = (request.account_id, request.model.upstream, key, "tools" in body)
         sent = self._concessions.apply(scope, body)
         exchange = Exchange(self.config, request, sent, key, emit)
         try:

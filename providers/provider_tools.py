@@ -74,15 +74,16 @@ def needs_price(definition: Definition) -> bool:
     return is_openrouters or kind_defined(definition) not in _FREE
 
 
-def needs_client(definition: Definition) -> bool:
+def needs_client(config: ProviderConfig, definition: Definition) -> bool:
     """Whether the provider would hand the tool's calls back for the client to run or approve."""
     match definition:
         case {"type": "shell"}:
             return "container" not in str(definition.get("environment"))
         case {"type": "tool_search", "execution": "client"}:
             return True
-        case {"type": "mcp", "require_approval": "always"}:
-            return True
+        case {"type": "mcp"}:
+            usual = "always" if dialect_of(config) in ("openai", "azure") else "never"
+            return bool(definition.get("require_approval", usual) == "always")
     kind = kind_defined(definition)
     return ":" not in str(definition.get("type")) and bool(_RUN_BY_CLIENT.fullmatch(kind))
 
@@ -92,9 +93,16 @@ def always_searches(config: ProviderConfig, model: Model) -> bool:
     extra = config.extra_body | model.extra_body
     return (
         bool(re.search(r":online$|^gpt-.*-search-(preview|api)", model.upstream))
-        or "web_search_options" in extra
+        or bool(extra.keys() & {"web_search_options", "search_parameters"})
         or any(plugin.get("id") == "web" for plugin in extra.get("plugins", ()))
     )
+
+
+def unasked_searches(config: ProviderConfig, model: Model) -> int:
+    """How many searches to expect at most of a model that is offered no search tool."""
+    if re.match(r"(groq/)?compound", model.upstream):
+        return DEFAULT_USES
+    return int(always_searches(config, model))
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,9 +165,9 @@ def bound(
     for total in shared_cap(config, request).values():
         # The model may spend all of a shared cap on any one tool.
         uses, results = Counter(dict.fromkeys(uses, total)), [max(results)] * total
-    if always_searches(config, request.model):
-        uses[meter_of("web_search")] += 1
-        results.append(_DOCUMENT_TOKENS)
+    if searches := unasked_searches(config, request.model):
+        uses[meter_of("web_search")] += searches
+        results += [_DOCUMENT_TOKENS] * searches
 
     billed, context = prompt_tokens, prompt_tokens + request.max_output_tokens
     for tokens in sorted(results, reverse=True):

@@ -6,14 +6,14 @@ So a rule that a vendor would refuse is moved into the description, where the mo
 
 import json
 import re
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
 from ..contracts.config import Dialect
 from ..rules import schema_drafts
-from .protocol import Json
+from .protocol import Json, encode
 
 _TYPES = ("object", "array", "string", "integer", "number", "boolean", "null")
 _UNIONS = ("anyOf", "oneOf")
@@ -58,6 +58,7 @@ _FORMATS = (
     "uuid",
 )
 _DEEPEST = 64
+_LONGEST_PATTERN = 500
 
 
 def _described(schema: Json, rules: Json) -> Json:
@@ -74,13 +75,11 @@ def _types(schema: Json) -> list[Any]:
 
 
 def _is_portable(pattern: str) -> bool:
-    """Vendors compile patterns with Python's engine, or with one that has no look-around."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            re.compile(pattern)
-    except (re.error, OverflowError, RecursionError):
+    """Whether it has only what all regex engines know. Compiling a tenant's could take seconds."""
+    if len(pattern) > _LONGEST_PATTERN or re.search(r"\(\?[^:]|\\[^\WdDsSwWnrt]", pattern):
         return False
-    return not re.search(r"\(\?<?[=!]|\\[1-9]", pattern)
+    structure = re.sub(r"\\.|\[(\\.|[^\]\\])+\]", "", pattern)
+    return structure.count("(") == structure.count(")") and "[" not in structure
 
 
 def _tidied(given: Json) -> Json:
@@ -114,9 +113,12 @@ class _Normaliser:
     def whole(self) -> tuple[Json, Json]:
         """The schema, and its definitions."""
         schema, definitions = self._schema(self._root, 0), {}
+        # References may overlap, and copies of all their targets would dwarf the schema itself.
+        room = 2 * len(encode(self._root)) if self._pending else 0
         # This list grows while it is read.
         for name, target in self._pending:
-            definitions[name] = self._schema(target, 0)
+            definitions[name] = self._schema(target, 0) if room > 0 else {}
+            room -= len(encode(definitions[name]))
         return schema, definitions
 
     def _schema(self, given: Any, depth: int) -> Json:
@@ -160,23 +162,33 @@ class _Normaliser:
 
     def _reference(self, pointer: Any) -> Json:
         """Nothing, and so any value, for a reference that leads nowhere."""
-        if not isinstance(pointer, str) or not re.fullmatch(r"#(/.*)?", pointer):
+        if not isinstance(pointer, str) or not pointer.startswith("#"):
             return {}
         if pointer not in self._names:
-            target: Any = self._root
-            steps = [s.replace("~1", "/").replace("~0", "~") for s in unquote(pointer).split("/")]
             try:
-                for step in steps[1:]:
-                    target = target[int(step) if isinstance(target, list) else step]
+                target = self._target(pointer)
             except (LookupError, TypeError, ValueError):
                 return {}
-            name = re.sub(r"[^\w.-]", "_", steps[-1], flags=re.ASCII)
+            name = re.sub(r"[^\w.-]", "_", pointer.rpartition("/")[2], flags=re.ASCII)
             while name in self._taken:
                 name += f"_{len(self._taken)}"
             self._names[pointer] = name
             self._taken.add(name)
             self._pending.append((name, target))
         return {"$ref": f"#/$defs/{self._names[pointer]}"}
+
+    def _target(self, pointer: str) -> Any:
+        anchor, *steps = unquote(pointer[1:]).split("/")
+        target: Any = self._anchors[anchor] if anchor else self._root
+        for step in steps:
+            name = step.replace("~1", "/").replace("~0", "~")
+            target = target[int(name) if isinstance(target, list) else name]
+        return target
+
+    @cached_property
+    def _anchors(self) -> dict[str, Json]:
+        nodes = schema_drafts.subschemas(self._root)
+        return {str(node["$anchor"]): node for node in nodes if "$anchor" in node}
 
 
 def _normalised(schema: Json, dialect: Dialect) -> tuple[Json, Json]:
@@ -246,6 +258,15 @@ def anthropic_tool_parameters(original: Json) -> Json:
         "additionalProperties": True,
     }
     return _described(schema, {"properties": odd, "required": required})
+
+
+def growth(parameters: Sequence[Json], output: Json | None) -> int:
+    """The most bytes that fitting these tools' schemas, and a native output schema, add to a prompt."""
+    grown = (
+        len(encode(anthropic_tool_parameters(each))) - len(encode(each)) for each in parameters
+    )
+    natives = (openai_output(output, "generic"), anthropic_output(output))
+    return sum(max(size, 0) for size in grown) + max(len(encode(n)) if n else 0 for n in natives)
 
 
 def openai_output(original: Json | None, dialect: Dialect) -> Json | None:

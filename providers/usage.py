@@ -59,7 +59,7 @@ def count(figures: Any, *paths: str) -> int:
 
 
 def has_tokens(figures: Any) -> bool:
-    return any(_at(figures, name) is not None for name in _PROMPT)
+    return any(_at(figures, name) is not None for name in (*_PROMPT, *_OUTPUT))
 
 
 def with_usage(report: Report | None, figures: Any) -> Report | None:
@@ -69,9 +69,13 @@ def with_usage(report: Report | None, figures: Any) -> Report | None:
     latest = Report(_tokens(figures), uses=_uses(figures), stated_cost=_stated_cost(figures))
     if report is None:
         return latest
+    prompt = latest.usage if latest.usage.prompt_tokens else report.usage
+    output = latest.usage if latest.usage.output_tokens else report.usage
     return replace(
         report,
-        usage=latest.usage if latest.usage.tokens else report.usage,
+        usage=replace(
+            prompt, output_tokens=output.output_tokens, reasoning_tokens=output.reasoning_tokens
+        ),
         uses={**report.uses, **latest.uses},
         stated_cost=latest.stated_cost or report.stated_cost,
     )
@@ -84,7 +88,7 @@ def _tokens(figures: Any) -> Usage:
     written = min(count(figures, *_CACHE_WRITE), prompt - read)
     for_long = min(count(figures, *_LONG_CACHE_WRITE), written)
     # Gemini and xAI count reasoning in the total alone.
-    output = max(completion, count(figures, "total_tokens") - prompt)
+    output = max(completion, count(figures, "total_tokens") - prompt if prompt else 0)
     return Usage(
         input_tokens=prompt - read - written,
         cache_read_tokens=read,

@@ -88,6 +88,10 @@ async def test_a_guess_that_gets_no_summary_leaves_the_history_whole(app):
     [
         (400, {"message": "Nope."}, True),
         (422, {"message": {"detail": [{"msg": "Nope."}]}}, True),
+        (400, {"message": "The image and the schema exceed the allowed tokens"}, True),
+        (500, {"message": "The context of this slot is not enough"}, True),
+        (500, {"message": "context deadline exceeded"}, False),
+        (500, {"message": "Nope."}, False),
         (404, {"message": "Nope."}, False),
         (400, {"message": "Invalid `signature` in `thinking` block"}, False),
         (400, {"code": "content_filter"}, False),
@@ -95,4 +99,4 @@ async def test_a_guess_that_gets_no_summary_leaves_the_history_whole(app):
 )
 def test_a_rejection_that_names_another_cause_is_no_overflow(status, error, may_be):
     failure = failures.from_response(status, json.dumps({"error": error}).encode(), {})
-    assert (failure.kind, failure.may_be_overflow) == ("rejected", may_be)
+    assert failure.may_be_overflow == may_be

@@ -120,6 +120,8 @@ def test_an_advisor_is_held_for_at_its_own_price():
         ({"provider_tools": {"t": {"type": "code_execution_20260521"}}}, "`price.code_execution`"),
         ({"provider_tools": {"t": {"type": "openrouter:web_search"}}}, "set `price.web_search`"),
         ({"provider_tools": {"t": {"type": "x_search"}}}, "set `price.other_tools.x_search`"),
+        ({"upstream": "groq/compound"}, "set `price.web_search`"),
+        ({"provider": "openai", "provider_tools": {"t": {"type": "mcp"}}}, "run or approve it"),
         ({"upstream": "some/model:online"}, "set `price.web_search`"),
         ({"extra_body": {"plugins": [{"id": "web"}]}}, "set `price.web_search`"),
         ({"extra_body": {"tools": [{"type": "web_search"}]}}, "use `provider_tools`"),
@@ -135,12 +137,13 @@ def test_a_provider_tool_that_could_not_be_billed_or_run_is_an_error_at_start_up
 
 def test_tool_prices_add_to_the_catalogs_and_hold_in_every_tier():
     tools = {
-        name: {"type": name} for name in ("file_search", "code_interpreter", "x_search", "mcp")
+        name: {"type": name}
+        for name in ("file_search", "code_interpreter", "x_search", "tool_search")
     }
     settings = {"provider": "openai", "upstream": "gpt-5.4", "provider_tools": tools}
     fees = {"code_execution": 0.03, "other_tools": {"x_search": 0.005}}
     tariff = Catalog(Config(models={"mine": settings | {"price": fees}})).find("mine").tariff
-    uses = {"file_searches": 2, "code_executions": 1, "x_search_uses": 1, "mcp_uses": 9}
+    uses = {"file_searches": 2, "code_executions": 1, "x_search_uses": 1, "tool_search_uses": 9}
     costs = [
         pricing.bill(tariff, Report(Usage(1000), service_tier=tier, uses=uses)).cost_micros
         for tier in ("", "priority")

@@ -384,3 +384,60 @@ async def test_a_kept_connection_that_the_server_has_given_up_is_replaced_at_onc
         await wire.call(tools=())
         assert (await wire.failure(tools=())).resend
         assert (await wire.call(tools=())).blocks[0].text == "Hi"
+
+
+async def test_one_accounts_refusal_changes_nothing_for_another():
+    async with Wire("http-sse") as wire:
+        wire.sim.is_verified = False
+        assert (await wire.failure(reasoning_effort="high", account_id="first")).resend
+        wire.sim.reset()
+        for account_id in ("first", "second"):
+            await wire.call("Hi", reasoning_effort="high", account_id=account_id)
+        assert ["summary" in request.body["reasoning"] for request in wire.sim.requests] == [
+            False,
+            True,
+        ]
+
+
+@pytest.mark.parametrize(
+    ("message", "asked", "then"),
+    [
+        ("`reasoning_effort` must be one of `none` or `default`", "low", None),
+        ("reasoning_effort is not enabled for this model", "low", None),
+        ("Invalid reasoning_effort: max. Valid values are: high, low", "max", None),
+        ("Function tools are not supported here. Or set reasoning_effort to 'none'.", "", "none"),
+    ],
+)
+def test_an_effort_that_a_host_refuses_fails_no_turn(message, asked, then):
+    concessions = Concessions()
+    body = exchange("openai-chat", replace(REQUEST, reasoning_effort=asked)).body
+    assert concessions.learn("m", body, body, refusal(message))
+    assert concessions.apply("m", body).get("reasoning_effort") == then
+
+
+def test_fitting_compiles_no_pattern_and_keeps_plain_ones(monkeypatch):
+    plain, costly = r"^(?:[a-z]+\.)\d{2}$", "(?i)" + "[ -\uffff]" * 50
+    monkeypatch.delattr(re, "compile")
+    sent = schemas.tool_parameters(
+        {"properties": {"a": {"pattern": plain}, "b": {"pattern": costly}}}
+    )
+    monkeypatch.undo()
+    assert [form.get("pattern") for form in sent["properties"].values()] == [plain, None]
+
+
+def test_a_reference_to_an_anchor_keeps_its_target():
+    schema = {"properties": {"a": {"$ref": "#n"}}, "$defs": {"b": NUMBER | {"$anchor": "n"}}}
+    sent = schemas.tool_parameters(schema)
+    assert sent["$defs"][sent["properties"]["a"]["$ref"].rpartition("/")[2]] == NUMBER
+
+
+async def test_the_hold_covers_a_schema_that_grows_when_it_is_fitted(app):
+    nested = TEXT | {"description": "x" * 5000}
+    for _ in range(12):
+        nested = {"type": "array", "items": nested}
+    references = {f"r{n}": {"$ref": "#/properties/a" + "/items" * n} for n in range(12)}
+    schema = json.dumps({"properties": {"a": nested, **references}})
+    await app.run("Hi", caller_tools=[{"name": "mine", "parameters_json": schema}])
+    [call] = await app.sql("SELECT hold_tokens FROM model_calls")
+    sent = app.sim.requests[0]
+    assert 2 * len(schema) < sent.size < min(4 * len(schema), call["hold_tokens"])

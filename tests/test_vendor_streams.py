@@ -433,3 +433,54 @@ def test_a_call_is_one_call_though_each_fragment_has_a_name_and_a_new_id():
 
 def test_a_byte_order_mark_does_not_hide_the_first_frame():
     assert EventParser().feed(b"\xef\xbb\xbfdata: {}\n\n") == ["{}"]
+
+
+@pytest.mark.parametrize(
+    ("fragments", "made"),
+    [
+        ([("", "a"), ('{"key":2}', "b")], ["{}", '{"key":2}']),
+        ([('{"key":1', "a"), ('{"key":2}', "b")], ['{"key":1', '{"key":2}']),
+        ([('{"key":1}', "a"), ("", "b"), ('{"key":2}', "b")], ['{"key":1}', '{"key":2}']),
+        ([('{"key":1}', "a"), ("", "b")], ['{"key":1}']),
+    ],
+)
+def test_calls_that_share_an_index_and_a_name_are_told_apart(fragments, made):
+    frames = [fragment(text, "lookup", index=0, id=name) for text, name in fragments]
+    assert [c.arguments for c in decode("openai-chat", [*frames, chunk("stop")]).blocks] == made
+
+
+def test_fragments_without_an_index_go_to_the_call_with_their_id():
+    frames = [fragment('{"key":', "lookup", id=name) for name in "12"]
+    frames += [fragment(f"{name}}}", id=name) for name in "12"]
+    calls = decode("openai-chat", [*frames, chunk("stop")]).blocks
+    assert [call.arguments for call in calls] == ['{"key":1}', '{"key":2}']
+
+
+@pytest.mark.parametrize(
+    "reports",
+    [
+        [(100, 0), (0, 10)],
+        [(100, 10), (100, 0)],
+        [(100, 0), (None, 10)],
+    ],
+)
+def test_a_later_zero_undoes_neither_the_prompt_nor_the_output(reports):
+    frames = [{"usage": {"prompt_tokens": p, "completion_tokens": o}} for p, o in reports]
+    assert decode("openai-chat", [*frames, chunk("stop")]).report.usage == Usage(
+        100, output_tokens=10
+    )
+    iterations = [{"type": "message", "input_tokens": 0, "output_tokens": 10}]
+    frames = message(totals={"iterations": iterations})
+    assert decode("anthropic", frames).report.usage == Usage(100, output_tokens=10)
+
+
+def test_a_gateways_made_up_ending_is_no_answer():
+    relayed = {"choices": [{"finish_reason": "stop", "native_finish_reason": "network_error"}]}
+    assert failure_of("openai-chat", [chunk(content="Half"), relayed]) is FailureClass.TRANSIENT
+    zeros, empty = exchange("openai-chat"), {"usage": dict.fromkeys(USAGE, 0)}
+    zeros._take([json.dumps(chunk(content="Half")), json.dumps(empty), "[DONE]"], 0)
+    assert zeros.builder.finish is None
+    assert failure_of(
+        "anthropic", message(text_block("Half"), stop=None, totals={"output_tokens": 0})
+    )
+    assert failure_of("anthropic", message(text_block("Half"))[:3] + message(text_block("Whole")))

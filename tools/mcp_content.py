@@ -7,6 +7,7 @@ costs neither the other parts nor the knowledge that it ran.
 import base64
 import json
 import re
+from contextlib import suppress
 from email.message import Message
 from typing import Any
 
@@ -87,6 +88,10 @@ def _binary(encoded: str, declared_type: object, label: str) -> Text | Image:
         return Text(f"[{label} ({declared}) is not shown: it cannot be decoded.]")
     if media_type.startswith("image/"):
         return Image(data)
+    # Servers often leave the type out, or give one that says nothing of whether it is text.
+    if b"\0" not in data and not media_type.startswith("audio/"):
+        with suppress(UnicodeDecodeError):
+            return Text(data.decode())
     return Text(f"[{label} ({declared}, {len(data)} bytes) is not supported.]")
 
 

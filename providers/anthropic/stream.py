@@ -10,6 +10,7 @@ from ..endings import finish_of
 from ..protocol import Json, Reader, without_empty
 from ..provider_tools import kind_of, meter_of
 from ..replies import Draft
+from ..usage import count
 from . import usage
 from .request import CONTAINER
 
@@ -43,7 +44,7 @@ class MessagesReader(Reader):
         self._figures: Json = {}
         # What `message_start` and `message_delta` have said of the whole message.
         self._ending: Json = {}
-        self._has_totals = False
+        self._has_totals = self._has_final_count = False
 
     def feed(self, frame: Json) -> bool:
         match frame.get("type"):
@@ -60,6 +61,7 @@ class MessagesReader(Reader):
             case "message_delta":
                 self._ending |= without_empty(frame.get("delta") or {})
                 self._take_totals(frame.get("usage"))
+                self._has_final_count |= count(frame, "usage.output_tokens") > 0
             case "message_stop":
                 self._end()
             case "error" | None:
@@ -71,6 +73,9 @@ class MessagesReader(Reader):
         return True
 
     def _message_start(self, message: Json) -> None:
+        if self._blocks:
+            # A gateway has tried again, and spliced the new response onto the broken one.
+            raise ProviderFailure(FailureClass.TRANSIENT, "the response began again")
         self.reply.response_id = message.get("id", "")
         self.reply.served_model = message.get("model", "")
         self._ending = without_empty(message)
@@ -157,7 +162,7 @@ class MessagesReader(Reader):
         reply.is_over = True
         self._take_totals(None)
         reply.shown_uses = self._shown_uses()
-        if not reason and not self._has_totals:
+        if not reason and not self._has_final_count:
             # A gateway closes the message like this after it has lost its upstream.
             raise ProviderFailure(FailureClass.TRANSIENT, "the response ended without a reason")
         reply.finish = finish_of(reason or "end_turn")

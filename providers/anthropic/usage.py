@@ -61,8 +61,7 @@ def report(figures: Json) -> Report | None:
 def _passes(figures: Json) -> tuple[Pass, ...]:
     """The top-level figures leave out compactions and advisors. `iterations` has them all."""
     iterations = figures.get("iterations", ())
-    passes = [Pass(tokens(entry), str(entry.get("model") or "")) for entry in iterations]
-    kinds = {entry.get("type", "message") for entry in iterations}
-    if passes and not kinds & {"message", "fallback_message"}:
-        passes.append(Pass(tokens(figures)))
-    return tuple(passes)
+    own = [e for e in iterations if e.get("type", "message") in ("message", "fallback_message")]
+    if iterations and not any(tokens(entry).prompt_tokens for entry in own):
+        iterations = [*(entry for entry in iterations if entry not in own), figures]
+    return tuple(Pass(tokens(entry), str(entry.get("model") or "")) for entry in iterations)

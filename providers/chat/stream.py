@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...contracts.history import Image
+from ...rules.schemas import is_json_object
 from ..choices import ChoicesReader
 from ..protocol import Json, without_empty
 from ..provider_tools import kind_of, meter_of
@@ -17,7 +18,7 @@ class ChatReader(ChoicesReader):
     def __post_init__(self) -> None:
         # The newest call at each index. Under None is the newest of all.
         self._calls: dict[int | None, Draft] = {}
-        self._changes_ids = False
+        self._by_id: dict[str, Draft] = {}
         self._has_sources = False
 
     def take(self, choice: Json, frame: Json) -> bool:
@@ -96,26 +97,24 @@ class ChatReader(ChoicesReader):
         name, arguments = function.get("name") or "", function.get("arguments")
         arguments = arguments if isinstance(arguments, str | None) else json.dumps(arguments)
         index, given_id = fragment.get("index"), fragment.get("id") or ""
+        arguments = arguments or ""
         draft = self._calls.get(index)
-        if not draft or self._starts_call(draft, name, arguments or "", given_id):
+        if index is None and given_id:
+            # Without an index, a new id beside a name is all that marks a new call.
+            draft = self._by_id.get(given_id) or (None if name else draft)
+        if not draft or _starts_call(draft, name, arguments, given_id):
+            # Without arguments, this may be only an echo of the call before it.
+            is_doubtful = draft and draft.name == name and draft.text and not arguments
             draft = self.reply.draft(("call", len(self.reply.drafts)), "call")
-        elif given_id and draft.provider_id not in ("", given_id):
-            self._changes_ids = True
+            draft.is_done = False if is_doubtful else None
+        elif arguments:
+            draft.is_done = None
         self._calls[index] = self._calls[None] = draft
+        if given_id:
+            self._by_id[given_id] = draft
         draft.name, draft.provider_id = name or draft.name, draft.provider_id or given_id
         draft.opaque = fragment.get("extra_content") or draft.opaque
-        self.reply.add_arguments(draft, arguments or "")
-
-    def _starts_call(self, newest: Draft, name: str, arguments: str, given_id: str) -> bool:
-        """Some servers give every call the same index, and some every fragment a name and a new id."""
-        if not name or not newest.name:
-            return False
-        if name != newest.name:
-            return True
-        if arguments.strip():
-            return newest.is_whole
-        has_new_id = given_id not in ("", newest.provider_id) and not self._changes_ids
-        return has_new_id and (newest.is_whole or not newest.text)
+        self.reply.add_arguments(draft, arguments)
 
     def _executed_tool(self, use: Json) -> None:
         """Groq shows each use of its own tools twice: when it starts, and with its results."""
@@ -126,6 +125,18 @@ class ChatReader(ChoicesReader):
             self.reply.shown_uses[meter_of(kind_of(draft.name))] += 1
         for result in (use.get("search_results") or {}).get("results") or ():
             draft.cite(result)
+
+
+def _starts_call(newest: Draft, name: str, arguments: str, given_id: str) -> bool:
+    """Some servers give every call the same index, and some every fragment a name and a new id."""
+    if not name or not newest.name:
+        return False
+    if name != newest.name:
+        return True
+    has_new_id = given_id not in ("", newest.provider_id)
+    if arguments.strip():
+        return newest.is_whole or (has_new_id and is_json_object(arguments))
+    return has_new_id and (newest.is_whole or not newest.text) and newest.is_done is None
 
 
 def _text_of(parts: Any) -> str:
