@@ -10,6 +10,8 @@ from .endings import finish_of
 from .protocol import Json, Reader
 from .usage import has_tokens, with_usage
 
+_EXTRAS = frozenset(("usage", "error", "x_groq"))
+
 
 class ChoicesReader(Reader):
     is_refusal = False
@@ -29,15 +31,9 @@ class ChoicesReader(Reader):
         if tier := frame.get("service_tier"):
             reply.service_tier = tier
         choice = (frame.get("choices") or [{}])[0]
-        groq = frame.get("x_groq") or {}
-        error = frame.get("error") or choice.get("error") or groq.get("error")
-        has_usage = False
-        for holder in (groq, choice, error, frame):
-            if isinstance(holder, dict) and "usage" in holder and has_tokens(holder["usage"]):
-                reply.reported = with_usage(reply.reported, holder["usage"])
-                has_usage = bool(reply.reported and reply.reported.usage.output_tokens)
-        if error or frame.get("object") == "error":
-            raise failures.from_error(error or frame)
+        # Nearly every frame has only output, and is spared the search.
+        has_more = not (_EXTRAS.isdisjoint(frame) and _EXTRAS.isdisjoint(choice))
+        has_usage = (has_more or not choice) and self._take_usage_and_error(choice, frame)
         has_output = self.take(choice, frame)
         self._has_final_usage = not has_output and (has_usage or self._has_final_usage)
         if reason := choice.get("finish_reason"):
@@ -48,6 +44,18 @@ class ChoicesReader(Reader):
                 reason = native
             self._finish(finish_of(reason))
         return is_first or has_output or bool(reason)
+
+    def _take_usage_and_error(self, choice: Json, frame: Json) -> bool:
+        """Returns whether the frame counts the output."""
+        reply, groq, has_count = self.reply, frame.get("x_groq") or {}, False
+        error = frame.get("error") or choice.get("error") or groq.get("error")
+        for holder in (groq, choice, error, frame):
+            if isinstance(holder, dict) and (usage := holder.get("usage")) and has_tokens(usage):
+                reply.reported = with_usage(reply.reported, usage)
+                has_count = bool(reply.reported and reply.reported.usage.output_tokens)
+        if error or frame.get("object") == "error":
+            raise failures.from_error(error or frame)
+        return has_count
 
     def _finish(self, finish: Finish) -> None:
         """A later `stop` does not undo an ending that was no answer."""
