@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from datetime import timedelta
 
 import structlog
@@ -13,14 +13,17 @@ from temporalio.service import RPCError
 from ..artifacts.store import Store
 from ..contracts import telemetry, temporal
 from ..contracts.errors import NotFound
+from ..contracts.history import Entry
 from ..contracts.temporal import AttemptArgs, Outcome
 from ..contracts.turns import State
 from ..db import claims, control, reconcile
 from ..db.database import OUTAGES
 from ..db.fence import Committed, Fence, Superseded
-from ..db.queue import read_frozen
+from ..db.queue import Frozen, read_frozen
 from ..db.rows import SessionRow, TurnRow
 from ..db.turn_view import turn_message
+from ..isolation.shares import SERVICE, Share, Shares, working_for
+from ..rules import sizes
 from ..rules.moves import CallModel, Compact, RunTools
 from ..tools.builtins import Builtins
 from ..tools.toolbox import open_toolbox
@@ -54,6 +57,9 @@ class TurnActivities:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._database = services.database
+        limits = services.runtime.config.limits
+        self._attempts = Shares(limits.attempts, greed=9)
+        self._memory = Shares(limits.context_bytes)
 
     @activity.defn(name=temporal.CANCEL_ACTIVITY)
     async def cancel_turn(self, turn_id: str) -> None:
@@ -67,13 +73,10 @@ class TurnActivities:
         assert info.heartbeat_timeout
         guard = Guard(self._services, args.turn_id, info.heartbeat_timeout.total_seconds())
         _record("schedule", (info.started_time - info.scheduled_time).total_seconds())
-        claimant = claims.Claimant(
-            self._services.worker_id, args, info.scheduled_time, info.heartbeat_timeout / 2
-        )
         try:
             with telemetry.span("attempt", {telemetry.TURN: args.turn_id}):
                 async with guard.watching():
-                    outcome = await self._attempt(claimant, guard)
+                    outcome = await self._attempt(args, guard)
         except Superseded:
             outcome = Outcome("again" if guard.fence else "outage", "it was superseded")
         except NotFound:
@@ -96,7 +99,25 @@ class TurnActivities:
             return await _cancel_own_workflow(outcome)
         return outcome
 
-    async def _attempt(self, claimant: claims.Claimant, guard: Guard) -> Outcome:
+    async def _attempt(self, args: AttemptArgs, guard: Guard) -> Outcome:
+        with ExitStack() as stack:
+
+            def has_room(account_id: str) -> bool:
+                """From here on, what the attempt uses counts against the account's shares."""
+                stack.enter_context(working_for(account_id))
+                share = self._attempts.try_take()
+                return bool(share and stack.enter_context(share))
+
+            info = activity.info()
+            assert info.heartbeat_timeout
+            silence = info.heartbeat_timeout / 2
+            worker_id = self._services.worker_id
+            claimant = claims.Claimant(worker_id, args, info.scheduled_time, silence, has_room)
+            # Until the claim says whose turn it is, its workflow's key for fairness stands in.
+            stack.enter_context(working_for(info.priority.fairness_key or SERVICE))
+            return await self._claim_and_work(claimant, guard)
+
+    async def _claim_and_work(self, claimant: claims.Claimant, guard: Guard) -> Outcome:
         started = time.monotonic()
         claimed = await claims.claim(self._database, claimant)
         _record("claim", time.monotonic() - started)
@@ -122,16 +143,18 @@ class TurnActivities:
         )
         guard.protect(fence)
         started = time.monotonic()
-        frozen = await read_frozen(self._database.pool, row.id)
-        context = await load_context(services, session)
+        guard.doing = "loading the context"
+        frozen, context, memory = await self._load(row, session)
         _record("load", (loaded := time.monotonic()) - started)
         guard.doing = "connecting to tool servers"
         config = runtime.config
         store = Store(self._database, services.bucket, config, row.account_id, session.root_id)
-        builtins = Builtins(config.turns, frozen, store, runtime.catalog.find)
-        async with open_toolbox(
-            config, session, builtins, runtime.functions, services.mcp
-        ) as tools:
+        builtins = Builtins(config, frozen, store, runtime.catalog.find, runtime.catalog.default)
+        async with AsyncExitStack() as stack:
+            stack.enter_context(memory)
+            tools = await stack.enter_async_context(
+                open_toolbox(config, session, builtins, runtime.functions, services.mcp)
+            )
             _record("tools", time.monotonic() - loaded)
             turn = ClaimedTurn(
                 services=services,
@@ -149,6 +172,25 @@ class TurnActivities:
             )
             await work_on(turn)
         return turn.row
+
+    async def _load(self, row: TurnRow, session: SessionRow) -> tuple[Frozen, list[Entry], Share]:
+        """The turn's agent and context, once its account has room for them in memory."""
+
+        async def read() -> tuple[Frozen, list[Entry]]:
+            frozen = await read_frozen(self._database.pool, row.id)
+            return frozen, await load_context(self._services, session)
+
+        frozen, context = await read()
+        size = frozen.agent.ByteSize() + sizes.memory_bytes(context)
+        if share := self._memory.try_take(size):
+            return frozen, context, share
+        del frozen, context
+        share = await self._memory.take(size)
+        try:
+            return *await read(), share
+        except BaseException:
+            share.release()
+            raise
 
     async def _hand_over(self, guard: Guard) -> Outcome:
         if fence := guard.fence:

@@ -12,12 +12,15 @@ from ..contracts.models import InlineImage
 from ..contracts.turns import ContextState
 from ..db.rows import TurnRow
 from ..db.transaction import Transaction
+from ..isolation.shares import Shares
 from ..providers.provider import Provider
 from ..rules.images import newest
 from ..rules.sizes import images_in
 from .turn import ClaimedTurn
 
 _RECEIPT_REASONS = {"invalid_image": "type", "too_large": "size"}
+# An original is read only when a helper process is about to be free for it.
+_loading = Shares(each=2)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +81,9 @@ class ImageSupply:
         if kept and (not kept.image or len(kept.image.base64) * 3 // 4 <= max_bytes + 2):
             return kept
         try:
-            fitted = await fit(await self._turn.store.read(image.id), provider.config, max_bytes)
+            with await _loading.take():
+                data = await self._turn.store.read(image.id)
+                fitted = await fit(data, provider.config, max_bytes)
         except Unreadable as error:
             # The store may be back by the next step.
             return Routed(None, (error.reason,))

@@ -6,10 +6,12 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+import structlog
 from opentelemetry.trace import SpanKind
 
 from ..contracts import messages, telemetry
 from ..contracts.history import Step, Text, UserMessage
+from ..contracts.ids import new_id
 from ..contracts.models import (
     Delta,
     FailureClass,
@@ -31,8 +33,14 @@ from ..providers import provider_tools
 from ..providers.pacing import Rest
 from ..providers.provider import Provider
 from ..rules import sizes
+from ..rules.redaction import without_operator_details, without_secrets
 from ..rules.retries import Clock
 from .turn import ClaimedTurn
+
+log = structlog.get_logger()
+
+# Others, such as 404, are about the address or the name that the operator configured.
+_STATUSES_OF_CONTENT = (None, 400, 403, 413, 422)
 
 
 def single_prompt(
@@ -50,6 +58,27 @@ def single_prompt(
     most = size + 2 * sizes.TEMPLATE_TOKENS + sizes.template_tokens(model)
     bound = provider_tools.bound(provider.config, request, most, model.context_window)
     return request, Ask(purpose, model, provider.config, Usage(sizes.tokens(size)), bound, cap)
+
+
+def _hide_operator_details(provider: Provider, failure: ProviderFailure) -> None:
+    """The message goes to the tenant, who needs to hear only what is wrong with their own content.
+
+    The rest names the operator's organisation, quota, hosts or files, and goes to the log.
+    """
+    error_id, config = new_id("err"), provider.config
+    secrets = [*config.headers.values(), *config.query.values()]
+    log.warning(
+        "a model call failed",
+        kind=failure.kind.value,
+        error=without_secrets(failure.message, secrets),
+        error_id=error_id,
+    )
+    if failure.is_about_content and failure.status in _STATUSES_OF_CONTENT:
+        told = without_operator_details(failure.message, secrets)[:800]
+    else:
+        status = f" with status {failure.status}" if failure.status else ""
+        told = f"the provider's call failed{status} ({failure.kind})"
+    failure.message = f"{told}; the operator's log has error {error_id}"
 
 
 class LiveCall:
@@ -90,11 +119,14 @@ class LiveCall:
             telemetry.PURPOSE: self.admitted.call.terms.purpose,
         }
         with telemetry.span(f"chat {model.upstream}", attributes, kind=SpanKind.CLIENT) as span:
+            provider = self._turn.runtime.provider(model.provider)
             try:
-                provider = self._turn.runtime.provider(model.provider)
+                await self._refuse_if_too_long(provider)
                 self.result = await provider.call(request, take, rest)
+                await self._void_if_truncated(provider, self.result)
             except ProviderFailure as failure:
                 self.result = failure
+                _hide_operator_details(provider, failure)
                 telemetry.fail(span, failure.kind)
             if span.is_recording():
                 self._describe()
@@ -106,6 +138,25 @@ class LiveCall:
             for meter in TOKEN_METERS:
                 if count := getattr(report.usage, meter):
                     telemetry.tokens.add(count, labels | {"meter": meter})
+
+    async def _refuse_if_too_long(self, provider: Provider) -> None:
+        """Give the error that a provider which truncates silently would not."""
+        if provider.truncates_silently:
+            window = await provider.context_window(self._request.model)
+            if self.admitted.call.terms.expected.prompt_tokens >= window:
+                message = f"the prompt does not fit the server's window of {window} tokens"
+                raise ProviderFailure(FailureClass.OVERFLOW, message, refused=True)
+
+    async def _void_if_truncated(self, provider: Provider, reply: Reply) -> None:
+        """Dense text can have more tokens than were expected, so the count is checked too."""
+        if not (provider.truncates_silently and reply.report):
+            return
+        window = await provider.context_window(self._request.model)
+        counted, cap = reply.report.usage.prompt_tokens, self._request.max_output_tokens
+        if sizes.looks_truncated(counted, self.admitted.bound_tokens, window, cap):
+            failure = ProviderFailure(FailureClass.OVERFLOW, "the server truncated the prompt")
+            failure.report, failure.output_bytes = reply.report, reply.output_bytes
+            raise failure
 
     async def _price_other_models(self) -> None:
         result, catalog = self.result, self._turn.runtime.catalog
@@ -148,14 +199,20 @@ class LiveCall:
             return replace(estimate, uses=result.uses)
         if result and result.refused:
             return Report(Usage())
-        return call.estimate(self._streamed_bytes, prompt=result.prompt_usage if result else None)
+        if result is None:
+            return call.estimate(self._streamed_bytes)
+        size = max(result.output_bytes, self._streamed_bytes)
+        return replace(call.estimate(size, prompt=result.prompt_usage), uses=result.uses)
 
     @property
     def failed_outcome(self) -> settlement.CallOutcome:
-        """A model's slip that the provider has billed is a reply like any other, if a useless one."""
+        """Only the provider's own failure is free. Output that the account brought to an end is not."""
         failure = self.result
-        is_slip = isinstance(failure, ProviderFailure) and failure.kind is FailureClass.MALFORMED
-        return "completed" if is_slip and failure and failure.report else "failed"
+        assert isinstance(failure, ProviderFailure)
+        if failure.kind is FailureClass.MALFORMED and failure.report:
+            return "completed"
+        is_accounts = failure.is_about_content or failure.is_past_deadline
+        return "cut" if is_accounts and failure.output_bytes else "failed"
 
     @property
     def is_cut_by_budget(self) -> bool:

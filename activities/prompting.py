@@ -2,18 +2,20 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from ..contracts import pb
-from ..contracts.models import Model, ModelRequest
+from ..contracts.models import Model, ModelRequest, ProviderFailure
 from ..contracts.money import Bound
 from ..contracts.text import byte_size
 from ..contracts.turns import ContextState
 from ..db.admission import Ask, Shown
 from ..providers import provider_tools, schemas
 from ..providers.provider import Provider
-from ..rules import compaction, images, prompts, sizes
+from ..providers.schema_work import with_schemas_of
+from ..rules import caution, compaction, images, prompts, sizes
 from .image_supply import ImageSupply, Routed
 from .turn import ClaimedTurn
 
@@ -26,10 +28,16 @@ class Fullness:
     limit: int
     fixed: int
     max_images: int
+    output_cap: int
 
     @property
     def is_full(self) -> bool:
         return self.size.tokens >= self.limit
+
+    @property
+    def is_overfull(self) -> bool:
+        """Whether the prompt leaves too little of the window for a whole reply."""
+        return self.is_full and self.size.tokens > self.window - self.output_cap
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,14 +49,15 @@ class Prompt:
     state: ContextState
     base: int
     prefix: int
+    is_probe: bool
 
 
 class Prompter:
     def __init__(self, turn: ClaimedTurn) -> None:
         self._turn = turn
         self._images = ImageSupply(turn)
-        # By model and number of tools, which is all that changes them within an attempt.
-        self._schema_growth: dict[tuple[str, int], int] = {}
+        # By model and names of tools, which is all that changes them within an attempt.
+        self._schema_growth: dict[tuple[str, ...], int] = {}
         self._instructions = prompts.instructions(
             turn.frozen.agent.instructions,
             turn.frozen.plan.output_schema_json,
@@ -72,7 +81,7 @@ class Prompter:
     def _base(self) -> tuple[int, int]:
         """A checksum of what comes before the items, and its size."""
         turn, state = self._turn, self._turn.session.context
-        _, tools = turn.toolbox.offer(state.has_stored_output)
+        _, tools = turn.toolbox.offer(state)
         fixed = self._instructions + tools
         return prompts.checksum(f"{turn.model.origin} {state.start} {fixed}"), byte_size(fixed)
 
@@ -81,16 +90,19 @@ class Prompter:
         provider = self.provider_of(turn.model)
         window = await provider.context_window(turn.model)
         base, fixed_bytes = self._base()
-        has_tools = bool(turn.toolbox.offer(turn.session.context.has_stored_output)[0])
+        has_tools = bool(turn.toolbox.offer(turn.session.context)[0])
         max_images = images.usual_count(config, provider.config.image_max_count) * turn.model.images
         size = sizes.measure(turn.context, base, fixed_bytes, has_tools, max_images)
         fixed = sizes.tokens(fixed_bytes)
-        limit = compaction.limit(window, self._output_cap(window), fixed, config.compact_at)
-        return Fullness(size, window, limit, fixed, max_images)
+        cap = self._output_cap(window)
+        limit = compaction.limit(window, cap, fixed, config.compact_at)
+        return Fullness(size, window, limit, fixed, max_images, cap)
 
     async def needs_compaction(self) -> bool:
         turn = self._turn
         if turn.progress.just_compacted or not (fullness := await self.fullness()).is_full:
+            return False
+        if turn.progress.missed_summary and not fullness.is_overfull:
             return False
         return compaction.can_help(
             turn.context, turn.row.id, fullness.window - fullness.fixed, fullness.max_images
@@ -99,9 +111,10 @@ class Prompter:
     async def prompt(self) -> Prompt:
         turn, agent, model = self._turn, self._turn.frozen.agent, self._turn.model
         progress, provider = turn.progress, self.provider_of(model)
-        state = prompts.with_caution(
-            turn.session.context, progress.retries.caution, turn.context, turn.row.id
+        state = caution.with_caution(
+            turn.session.context, progress.retries, turn.context, turn.row.id
         )
+        is_probe = caution.is_probe(turn.session.context, progress.retries, turn.context)
         routes = await self._images.route(provider, state)
         view = prompts.View(
             origin=model.origin,
@@ -114,17 +127,18 @@ class Prompter:
         )
         items, prefix = prompts.build(turn.context, view)
         fullness = await self.fullness()
-        tools, _ = turn.toolbox.offer(state.has_stored_output)
+        tools, _ = turn.toolbox.offer(state)
         temperature = agent.temperature if agent.HasField("temperature") else None
         top_p = agent.top_p if agent.HasField("top_p") else None
         if progress.loosen_sampling:
             temperature, top_p = max(temperature or 0, 1.0), None
         schema = turn.frozen.plan.output_schema_json if model.native_output_schema else ""
+        cap = fullness.output_cap
         request = ModelRequest(
             model=model,
             instructions=self._instructions,
             items=items,
-            max_output_tokens=self._output_cap(fullness.window),
+            max_output_tokens=min(cap, caution.PROBE_OUTPUT_TOKENS) if is_probe else cap,
             cache_key=self.cache_key,
             images={i: routed.image for i, routed in routes.items() if routed.image},
             tools=tools,
@@ -147,22 +161,20 @@ class Prompter:
             view,
             tuple(t.name for t in tools),
             byte_size(turn.toolbox.instructions),
+            tuple(state.skipped),
         )
-        bound = self._bound(request, fullness)
+        bound = await self._bound(request, fullness)
         ask = Ask(
             *("step", model, provider.config, fullness.size.expected, bound),
             *(request.max_output_tokens, request.service_tier, shown),
         )
-        return Prompt(request, ask, routes, state, view.base, prefix)
+        return Prompt(request, ask, routes, state, view.base, prefix, is_probe)
 
-    def _bound(self, request: ModelRequest, fullness: Fullness) -> Bound:
+    async def _bound(self, request: ModelRequest, fullness: Fullness) -> Bound:
         """No prompt is billed for more than the window, but provider-run tools add to that."""
         unusual_images = max(len(request.images) - fullness.max_images, 0)
         tokens = fullness.size.bound_tokens + unusual_images * sizes.IMAGE_TOKEN_ALLOWANCE
-        if (key := (request.model.name, len(request.tools))) not in self._schema_growth:
-            parameters = [tool.parameters for tool in request.tools]
-            self._schema_growth[key] = schemas.growth(parameters, request.output_schema)
-        tokens += self._schema_growth[key] + sizes.template_tokens(request.model)
+        tokens += await self._growth_of_schemas(request) + sizes.template_tokens(request.model)
         return provider_tools.bound(
             self.provider_of(request.model).config,
             request,
@@ -170,3 +182,14 @@ class Prompter:
             fullness.window,
             partial(self._turn.runtime.catalog.price_of, request.model),
         )
+
+    async def _growth_of_schemas(self, request: ModelRequest) -> int:
+        key = (request.model.name, *(tool.name for tool in request.tools))
+        if key not in self._schema_growth:
+            parameters = [tool.parameters for tool in request.tools]
+            # If they cannot be fitted, the call will fail for that reason before it is sent.
+            with suppress(ProviderFailure):
+                self._schema_growth[key] = await with_schemas_of(
+                    request, schemas.growth, parameters, request.output_schema
+                )
+        return self._schema_growth.setdefault(key, 0)

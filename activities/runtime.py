@@ -13,7 +13,7 @@ from ..tools.functions import load_functions
 from ..tools.hook_runner import Hooks
 from ..tools.mcp_pool import load_sdk
 from ..tools.tool import ExternalTool
-from .sinks import signer_of
+from .sinks import signers_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +56,7 @@ class Runtimes:
             for variable in filter(None, [*server.pass_env, server.bearer_token_env]):
                 secret_from(variable, f"mcp.{name}")
         for name, sink in config.sinks.items():
-            signer_of(name, sink)
+            signers_of(name, sink)
         return Runtime(config, catalog, providers, load_functions(config), Hooks(config))
 
     def use(self, runtime: Runtime) -> None:

@@ -1,9 +1,10 @@
-"""Pushing a feed to a sink: at least once, and in order within each account."""
+"""Pushing a feed to a sink: at least once, and in order within each account or session."""
 
 import asyncio
 import random
-from collections import deque
+from collections import Counter, defaultdict, deque
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 from typing import Any
 
 import aiohttp
@@ -19,28 +20,38 @@ from ..contracts.ids import new_id
 from ..contracts.settings import secret_from
 from ..contracts.text import one_line
 from ..db.database import OUTAGES, Database
-from ..db.feed import FeedEvent, read_feed
+from ..db.feed import FeedEvent, read_feed, read_positions
 from ..db.sinks import SinkLease
+from ..isolation.shares import Shares, working_for
 from ..providers.failures import retry_after
 from ..rules.retries import backoff
 
 log = structlog.get_logger()
+# Events that are delivered in order: an account's, or on the topic `turns`, a session's.
+_Line = tuple[str, str]
+
 # These blame the event. Any other status may be the receiver's passing or mendable fault.
 _PERMANENT = (400, 409, 413, 415, 422)
 _PAGE = 200
-_MAX_PENDING = 20_000
-_ACCOUNTS_AT_ONCE = 8
 _POLL_SECONDS = 0.25
+# Only their positions are kept, at about 100 bytes each.
+_MAX_PENDING = 1_000_000
+_REQUESTS_AT_ONCE = 16
+# An account's further sessions wait until one of these has been delivered.
+_LINES_OF_ACCOUNT = 1_000
 
 
-def signer_of(name: str, sink: SinkConfig) -> Webhook:
+def signers_of(name: str, sink: SinkConfig) -> list[Webhook]:
     if sink.bearer_token_env:
         secret_from(sink.bearer_token_env, f"sinks.{name}")
-    secret = secret_from(sink.secret_env, f"sinks.{name}")
-    try:
-        return Webhook(secret)
-    except Exception:
-        raise SetupError(f"sinks.{name}: {sink.secret_env} must be `whsec_` and base64") from None
+    signers = []
+    for variable in sink.secret_env:
+        secret = secret_from(variable, f"sinks.{name}")
+        try:
+            signers.append(Webhook(secret))
+        except Exception:
+            raise SetupError(f"sinks.{name}: {variable} must be `whsec_` and base64") from None
+    return signers
 
 
 def cloud_event(event: FeedEvent) -> tuple[dict[str, str], bytes]:
@@ -62,6 +73,10 @@ def cloud_event(event: FeedEvent) -> tuple[dict[str, str], bytes]:
     return dict(message.headers), message.body
 
 
+def _line_of(event: FeedEvent) -> _Line:
+    return event.account_id, event.data["session_id"] if isinstance(event.data, dict) else ""
+
+
 class Sink:
     def __init__(
         self,
@@ -76,14 +91,19 @@ class Sink:
         self._config = config
         self._database = database
         self._http = http
-        self._signer = signer_of(name, config)
+        self._signers = signers_of(name, config)
         self._retry_seconds = retry_seconds
         duration = timedelta(seconds=lease_seconds)
         self._lease = SinkLease(database, name, config.topic, new_id("lease"), duration)
-        self._slots = asyncio.Semaphore(_ACCOUNTS_AT_ONCE)
+        # Apart, so that requests which keep timing out leave room for new events.
+        self._first_tries, self._retries = Shares(_REQUESTS_AT_ONCE), Shares(_REQUESTS_AT_ONCE)
         self._read = 0
         self._pending: set[int] = set()
-        self._errors: dict[str, str] = {}
+        # The positions that wait in each line, and the lines that each account has yet to start.
+        self._lines: dict[_Line, deque[int]] = {}
+        self._unstarted: defaultdict[str, deque[_Line]] = defaultdict(deque)
+        self._couriers: Counter[str] = Counter()
+        self._errors: dict[_Line, str] = {}
 
     async def serve(self) -> None:
         """Deliver for as long as this worker has the sink's lease, if it can get it."""
@@ -107,33 +127,52 @@ class Sink:
             await self._lease.release(self._position)
 
     async def _deliver(self) -> None:
-        """Each account has a line of its own, so that one which is refused holds up no other."""
-        lines: dict[str, deque[FeedEvent]] = {}
+        """Events wait only for earlier ones of their own line, so a refused one holds up no other."""
         async with asyncio.TaskGroup() as group:
             while True:
                 has_room = len(self._pending) < _MAX_PENDING
                 topic, count = self._config.topic, _PAGE * has_room
                 page = await read_feed(self._database, topic, self._read, count)
                 for event in page:
-                    if event.account_id not in lines:
-                        lines[event.account_id] = deque()
-                        group.create_task(self._deliver_in_order(lines, event.account_id))
-                    lines[event.account_id].append(event)
-                    self._pending.add(event.position)
-                    self._read = event.position
+                    self._queue(event, group)
                 if len(page) < _PAGE:
                     await asyncio.sleep(_POLL_SECONDS)
 
-    async def _deliver_in_order(self, lines: dict[str, deque[FeedEvent]], account_id: str) -> None:
-        line = lines[account_id]
-        while line:
-            failures = 0
-            while (delay := await self._post(line[0], failures)) is not None:
-                failures += 1
-                await asyncio.sleep(delay)
-            self._errors.pop(account_id, None)
-            self._pending.remove(line.popleft().position)
-        del lines[account_id]
+    def _queue(self, event: FeedEvent, group: asyncio.TaskGroup) -> None:
+        line, account_id = _line_of(event), event.account_id
+        if line not in self._lines:
+            self._lines[line] = deque()
+            self._unstarted[account_id].append(line)
+            if self._couriers[account_id] < _LINES_OF_ACCOUNT:
+                self._couriers[account_id] += 1
+                group.create_task(self._deliver_lines(account_id))
+        self._lines[line].append(event.position)
+        self._pending.add(event.position)
+        self._read = event.position
+
+    async def _deliver_lines(self, account_id: str) -> None:
+        with working_for(account_id):
+            while self._unstarted[account_id]:
+                await self._deliver_in_order(self._unstarted[account_id].popleft())
+        self._couriers[account_id] -= 1
+        if not self._couriers[account_id]:
+            del self._couriers[account_id], self._unstarted[account_id]
+
+    async def _deliver_in_order(self, line: _Line) -> None:
+        positions = self._lines[line]
+        while positions:
+            batch = list(islice(positions, _PAGE))
+            for event in await read_positions(self._database.pool, self._config.topic, batch):
+                failures = 0
+                while (delay := await self._post(event, failures)) is not None:
+                    failures += 1
+                    await asyncio.sleep(delay)
+                self._errors.pop(line, None)
+                self._pending.discard(event.position)
+            self._pending.difference_update(batch)
+            for _ in batch:
+                positions.popleft()
+        del self._lines[line]
 
     @property
     def _position(self) -> int:
@@ -144,16 +183,14 @@ class Sink:
         """Returns how long to wait before trying again, or None if the event is done with."""
         config, asked = self._config, None
         try:
-            async with (
-                self._slots,
-                self._http.post(
+            with await (self._retries if failures else self._first_tries).take():
+                async with self._http.post(
                     config.url,
                     timeout=aiohttp.ClientTimeout(config.timeout_seconds),
                     allow_redirects=False,
                     **self._signed(event),
-                ) as response,
-            ):
-                said = (await response.content.read(1000)).decode(errors="replace")
+                ) as response:
+                    said = (await response.content.read(1000)).decode(errors="replace")
         except (aiohttp.ClientError, OSError) as error:
             problem = type(error).__name__
         else:
@@ -166,7 +203,7 @@ class Sink:
                 await self._lease.park(event, problem)
                 return None
         log.warning("a sink failed", sink=self._name, error=problem)
-        self._errors[event.account_id] = f"{problem}, on {event.id} of account {event.account_id}"
+        self._errors[_line_of(event)] = f"{problem}, on {event.id} of account {event.account_id}"
         return max(
             min(asked or 0, 60), backoff(0.5, failures, random.random()) * self._retry_seconds
         )
@@ -176,7 +213,7 @@ class Sink:
         now = datetime.now(UTC)
         headers["webhook-id"] = event.id
         headers["webhook-timestamp"] = str(int(now.timestamp()))
-        headers["webhook-signature"] = self._signer.sign(event.id, now, body)
+        headers["webhook-signature"] = " ".join(s.sign(event.id, now, body) for s in self._signers)
         if variable := self._config.bearer_token_env:
             headers["authorization"] = f"Bearer {secret_from(variable, self._name)}"
         return {"headers": headers, "data": body}

@@ -3,14 +3,17 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ..contracts import pb
+from ..contracts import limits, pb
+from ..contracts.errors import TooCostly
 from ..contracts.history import Block, Call, Step
 from ..contracts.models import ProviderFailure, Reply
 from ..db.deltas import DeltaStream
 from ..db.history import record_step
 from ..db.rows import TurnRow
 from ..db.transaction import Transaction
-from ..rules import prompts, retries, steps
+from ..isolation import helpers
+from ..rules import caution, retries, steps
+from ..rules.schemas import text_violation
 from ..rules.tools import with_usable_ids
 from ..tools.hook_runner import Verdicts
 from .model_calls import LiveCall
@@ -33,11 +36,26 @@ class StepEnding:
             await call.commit(call.failed_outcome, partial(self._failed, result))
         elif result is None or self.verdicts.cut or self.verdicts.stop:
             await call.commit("cut", self._cut_by_hook)
+        elif self.prompt.is_probe:
+            await call.commit("completed", self._probe_accepted)
         elif call.is_cut_by_budget:
             await call.commit("cut", self._cut_by_budget)
         else:
             reply = replace(result, blocks=await self._blocks(result))
-            await call.commit("completed", partial(self._replied, reply))
+            misfit = await self._misfit(reply)
+            await call.commit("completed", partial(self._replied, reply, misfit))
+
+    async def _misfit(self, reply: Reply) -> steps.Misfit | None:
+        schema_json = self.turn.frozen.plan.output_schema_json
+        if not schema_json or (answer := steps.json_answer(reply)) is None:
+            return None
+        try:
+            problem = await helpers.run(
+                text_violation, schema_json, answer, cpu_seconds=limits.VALIDATION_SECONDS
+            )
+        except TooCostly as error:
+            return steps.Misfit(f"it cannot be checked against the schema: {error}", False)
+        return steps.Misfit(problem) if problem else None
 
     async def _blocks(self, reply: Reply) -> tuple[Block, ...]:
         turn = self.turn
@@ -60,13 +78,17 @@ class StepEnding:
         turn, progress = self.turn, row.progress
         self._discard(tx, row, f"provider_{failure.kind}")
         state = tx.session_of(row).context
-        more = prompts.more_caution(state, progress.retries.caution, turn.context, row.id)
+        more = caution.more_caution(state, progress.retries.caution, turn.context, row.id)
         models, clock = len(turn.frozen.plan.models), self.call.clock(tx)
         is_larger = retries.outgrew(state, turn.model, self.fullness.size.tokens, turn.context)
         retries.after_step_failure(
             progress, failure, clock, models=models, more_caution=more, is_larger=is_larger
         )
         self.verdicts.apply(progress)
+
+    def _probe_accepted(self, tx: Transaction, row: TurnRow) -> None:
+        state, tries = tx.session_of(row).context, row.progress.retries
+        tries.search = caution.after_accepted_probe(state, tries, self.turn.context, row.id)
 
     def _cut_by_hook(self, tx: Transaction, row: TurnRow) -> None:
         self._discard(tx, row, "hook")
@@ -78,9 +100,15 @@ class StepEnding:
         self._discard(tx, row, "budget")
         self.call.wait_for_more_budget(row.progress)
 
-    def _replied(self, reply: Reply, tx: Transaction, row: TurnRow) -> None:
+    def _replied(
+        self, reply: Reply, misfit: steps.Misfit | None, tx: Transaction, row: TurnRow
+    ) -> None:
         turn, prompt, report = self.turn, self.prompt, self.call.report
         state = tx.session_of(row).context
+        if positions := sorted(set(prompt.state.withheld) - set(state.withheld)):
+            withheld = pb.HistoryWithheld(positions=positions, reason="rejected")
+            tx.emit(row, pb.Event(history_withheld=withheld))
+        state.failed_summaries = 0
         state.plain_before, state.withheld = prompt.state.plain_before, prompt.state.withheld
         state.accepted = (turn.model.origin, self.fullness.size.tokens)
         # Provider-run tools make the count a sum over several passes, and no measure of the context.
@@ -90,7 +118,8 @@ class StepEnding:
             report if is_measured else self.call.admitted.call.estimate(reply.output_bytes)
         ).usage
         situation = steps.Situation(
-            turn.frozen.plan.output_schema_json,
+            bool(turn.frozen.plan.output_schema_json),
+            misfit,
             context_is_full=used.prompt_tokens >= self.fullness.limit,
             is_delegate=row.parent_turn_id is not None,
         )

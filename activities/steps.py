@@ -35,7 +35,9 @@ async def call_model(turn: ClaimedTurn, prompter: Prompter) -> None:
     with LiveCall(turn, admitted, prompt.request) as call:
         stream = turn.services.deltas.open(turn.fence, call.id, turn.guard.refuse_deltas)
         try:
-            verdicts = await _stream(turn, call, stream)
+            if prompt.is_probe:
+                await call.send()
+            verdicts = Verdicts() if prompt.is_probe else await _stream(turn, call, stream)
         finally:
             stream.close()
         await StepEnding(turn, call, prompt, fullness, stream, verdicts).commit()
@@ -86,7 +88,8 @@ async def _admit(
     is_current = tx.session_of(row).last_position == prompt.ask.shown.end
     if not is_current or moves.next_move(row.progress, tx.now) != moves.CallModel():
         return None
-    if admitted := await admit(tx, row, prompt.ask, turn.runtime.config.turns):
+    admitted = await admit(tx, row, prompt.ask, turn.runtime.config.turns)
+    if admitted and not prompt.is_probe:
         record_routes(tx, row, prompt.routes)
     return admitted
 

@@ -46,7 +46,9 @@ async def _write_title(turn: ClaimedTurn, model: Model) -> None:
             await call.send()
         reply = call.result if isinstance(call.result, Reply) else None
         title = one_line(Step("", "", reply.blocks).text if reply else "", 60).strip("\"'*# ")
-        outcome: CallOutcome = "completed" if reply else "failed" if call.result else "lost"
+        outcome: CallOutcome = "completed" if reply else "lost"
+        if call.result and not reply:
+            outcome = call.failed_outcome
         await _record(turn, admitted.call, outcome, call.report, title)
 
 

@@ -9,14 +9,17 @@ import structlog
 from opentelemetry.trace import Span
 
 from ..contracts import limits, messages, pb, telemetry
+from ..contracts.errors import TooCostly
 from ..contracts.history import Call, Image, Text, ToolOutput
-from ..contracts.text import byte_size, one_line, well_formed
+from ..contracts.ids import new_id
+from ..contracts.text import byte_size, well_formed
 from ..contracts.turns import Receipt
 from ..db.receipts import finish_call, finish_unknown, open_action, receipt_of
 from ..db.rows import TurnRow
 from ..db.transaction import Transaction
+from ..isolation import helpers
 from ..rules import tools as rules
-from ..rules.schemas import parse_json, violation
+from ..rules.schemas import parse_json, text_violation
 from ..rules.sizes import tool_output_bytes
 from ..tools.context import ToolContext, ToolError
 from ..tools.hook_runner import Verdicts
@@ -38,7 +41,7 @@ class ToolCall:
             return await self._finish_unknown(rules.OUTCOME_UNKNOWN)
         if tool is None:
             return await self._refuse(self._no_such_tool(), verdicts)
-        if problem := self._problem(tool):
+        if problem := await self._problem(tool):
             return await self._refuse(problem, verdicts)
         if hooks := turn.runtime.hooks:
             await hooks.run("before_tool", turn.info, messages.tool_call(self.call), into=verdicts)
@@ -52,14 +55,14 @@ class ToolCall:
 
     def _no_such_tool(self) -> str:
         toolbox = self.turn.toolbox
-        offered, _ = toolbox.offer(self.turn.session.context.has_stored_output)
+        offered, _ = toolbox.offer(self.turn.session.context)
         down = "".join(
             f" Server {name} is unavailable ({why})." for name, why in toolbox.unavailable.items()
         )
         names = ", ".join(spec.name for spec in offered) or "none"
         return f"There is no tool named {self.call.name!r}.{down} The tools are: {names}."
 
-    def _problem(self, tool: Tool) -> str | None:
+    async def _problem(self, tool: Tool) -> str | None:
         if tool.rules.policy == "deny":
             return "This call was denied: policy forbids this tool."
         if rules.keeps_failing(self.turn.progress, self.receipt):
@@ -71,7 +74,14 @@ class ToolCall:
             return f"The arguments are not JSON ({error}): {self.call.arguments[:500]}"
         if not isinstance(arguments, dict):
             return "The arguments must be a JSON object."
-        problem = violation(tool.spec.parameters, arguments)
+        try:
+            problem = await helpers.run(
+                text_violation,
+                *(tool.spec.parameters, self.call.arguments),
+                cpu_seconds=limits.VALIDATION_SECONDS,
+            )
+        except TooCostly as error:
+            return f"The arguments cannot be checked against the tool's schema: {error}."
         return problem and f"The arguments do not fit the tool's schema: {problem}"
 
     def _needs_approval(self, tool: Tool, verdicts: Verdicts) -> str | None:
@@ -162,8 +172,14 @@ class ToolCall:
                 raise OutcomeUnknown(
                     f"It timed out after {tool.rules.timeout_seconds:g} s."
                 ) from None
-            log.warning("a tool raised an exception", tool=self.call.name, exc_info=True)
-            return _error(one_line(f"{type(error).__name__}: {error}", 2000))
+            # The exception's message may hold anything of the operator's, such as a password.
+            error_id = new_id("err")
+            log.warning(
+                "a tool raised an exception", tool=self.call.name, error_id=error_id, exc_info=True
+            )
+            return _error(
+                f"The tool failed. The operator's log has the cause, as error {error_id}."
+            )
         sizes = [len(p.data) if isinstance(p, Image) else byte_size(p.text) for p in result.content]
         images = sum(isinstance(part, Image) for part in result.content)
         if sum(sizes) > limits.TOOL_RESULT_BYTES or images > limits.PARTS:

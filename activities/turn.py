@@ -73,7 +73,9 @@ class ClaimedTurn:
     async def _catch_up(self, committed: Committed[Any]) -> None:
         row, session = committed.turn, committed.tx.session_of(committed.turn)
         # Whoever else adds to history, such as a caller with a tool's result, raises the wake.
-        is_stale = row.wake != self.row.wake or session.context.start != self.session.context.start
+        now, before = session.context, self.session.context
+        is_rebased = (now.start, now.skipped) != (before.start, before.skipped)
+        is_stale = row.wake != self.row.wake or is_rebased
         if is_stale and row.state is State.RUNNING:
             self.context = await load_context(self.services, session)
         else:
@@ -87,5 +89,5 @@ class ClaimedTurn:
 
 
 async def load_context(services: Services, session: SessionRow) -> list[Entry]:
-    reader = services.database.pool
-    return await read_context(reader, session.id, session.context.start, session.last_position)
+    reader, state = services.database.pool, session.context
+    return await read_context(reader, session.id, state.start, session.last_position, state.skipped)

@@ -10,7 +10,7 @@ from temporalio import activity
 from ..artifacts import store
 from ..contracts import telemetry, temporal
 from ..contracts.config import SinkConfig
-from ..db import claims, feed, reconcile, retention
+from ..db import actions, claims, feed, reconcile, retention
 from ..db.background import Background
 from ..db.database import OUTAGES
 from ..db.sinks import sink_status
@@ -41,6 +41,7 @@ class Upkeep:
         repeat("show alive", alive, self._timeout / 6)
         repeat("reconcile", self._waker.reconcile, 1)
         repeat("settle lapsed holds", self._settle_lapsed_holds, self._timeout / 2)
+        repeat("end lapsed claims", partial(actions.end_lapsed_claims, self._database), 1)
         repeat("serve sinks", self._serve_sinks, 1)
         repeat("measure", self._measure, 5)
 

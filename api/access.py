@@ -4,16 +4,18 @@ import hashlib
 import hmac
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from google.protobuf.message import Message
 
 from ..contracts.errors import Denied, Invalid, NotFound, OverLimit, Unauthenticated
-from ..db.accounts import Tenant, authenticate
+from ..db.api_keys import Tenant, authenticate
 from ..db.requests import RequestKey
 from .backend import Backend
+
+_SCOPES = {"TurnService": "turns", "BillingService": "billing"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,14 @@ class Caller:
     @property
     def account_id(self) -> str:
         return self.own.account_id
+
+    def require_service(self, service: str) -> None:
+        if self.tenant is None:
+            return
+        if service not in _SCOPES:
+            raise Denied("this method needs the admin key")
+        if _SCOPES[service] not in self.tenant.scopes:
+            raise Denied(f"this method needs a key with the scope `{_SCOPES[service]}`")
 
     def scope(self, account_id: str) -> str | None:
         """The account that a billing request is about. None is every account."""
@@ -60,19 +70,19 @@ def request_key(account_id: str, request_id: str, request: Message) -> RequestKe
 
 
 class Door:
-    def __init__(self, backend: Backend, admin_key: str) -> None:
+    def __init__(self, backend: Backend, admin_keys: Sequence[str]) -> None:
         self._backend = backend
-        self._admin_key = admin_key.encode()
+        self._admin_keys = [key.encode() for key in admin_keys]
         self._second = 0
         self._requests: Counter[str] = Counter()
         self._streams: Counter[str] = Counter()
 
     async def identify(self, secret: str) -> Caller:
-        if hmac.compare_digest(secret.encode(), self._admin_key):
+        if any(hmac.compare_digest(secret.encode(), key) for key in self._admin_keys):
             return Caller(secret, None)
         if tenant := await authenticate(self._backend.pool, secret):
             return Caller(secret, tenant)
-        raise Unauthenticated("the API key is unknown or has been revoked")
+        raise Unauthenticated("the API key is unknown, has expired or has been revoked")
 
     async def admit(self, authorization: str) -> Caller:
         scheme, _, secret = authorization.partition(" ")

@@ -1,15 +1,17 @@
 """AdminService."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
 
 from ..contracts import limits, pb
 from ..contracts.errors import Invalid, NotFound, WrongState
-from ..db import accounts, sinks
+from ..db import accounts, api_keys, sinks
 from ..db.requests import Result, once
 from ..db.transaction import Transaction
+from ..rules.access import Access
 from . import checks, paging
 from .access import Caller, request_key
 from .backend import Backend
@@ -17,19 +19,34 @@ from .billing import moment
 
 # Account ids appear in S3 keys, Temporal queries and notifications.
 _ACCOUNT_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@+|-]{0,127}")
+_NAMES_IN_ACCESS = 1_000
 _PERCENT = re.compile(r"[0-9]{1,5}(\.[0-9]{1,6})?")
 
 
 def _terms(given: pb.AccountTerms) -> dict[str, object]:
     terms: dict[str, object] = {}
     for field, value in given.ListFields():
-        if field.name != "markup_percent":
+        if field.name == "access":
+            value = Access(_names("models", value.models), _names("tools", value.tools))
+        elif field.name == "markup_percent":
+            if not _PERCENT.fullmatch(value):
+                raise Invalid("terms.markup_percent", "must be a decimal such as 12.5")
+            value = Decimal(value)
+        else:
             least = -limits.MICROS if field.name == "low_balance_micros" else 0
             checks.between(f"terms.{field.name}", value, least, limits.MICROS)
-        elif not _PERCENT.fullmatch(value):
-            raise Invalid("terms.markup_percent", "must be a decimal such as 12.5")
-        terms[field.name] = Decimal(value) if field.name == "markup_percent" else value
+        terms[field.name] = value
     return terms
+
+
+def _names(kind: str, names: Sequence[str]) -> tuple[str, ...]:
+    """They need not be configured yet, so that access can be given before a model is added."""
+    checks.at_most(field := f"terms.access.{kind}", names, _NAMES_IN_ACCESS)
+    for name in names:
+        checks.name(field, name)
+        if not name:
+            raise Invalid(field, "may not have an empty name")
+    return tuple(dict.fromkeys(names))
 
 
 class Admin:
@@ -69,7 +86,18 @@ class Admin:
         self, request: pb.CreateApiKeyRequest, _: Caller
     ) -> pb.CreateApiKeyResponse:
         checks.required(request, "account_id")
-        return await accounts.create_key(self._backend.pool, request.account_id)
+        if unknown := set(request.scopes) - set(api_keys.SCOPES):
+            known = " or ".join(api_keys.SCOPES)
+            raise Invalid("scopes", f"unknown {min(unknown)[:100]!r}; use {known}")
+        scopes = [name for name in api_keys.SCOPES if name in request.scopes] or api_keys.SCOPES
+        expire_time = None
+        if request.HasField("expire_time"):
+            expire_time = moment("expire_time", request.expire_time)
+            if expire_time <= datetime.now(UTC):
+                raise Invalid("expire_time", "must be in the future")
+        return await api_keys.create_key(
+            self._backend.pool, request.account_id, request.name, scopes, expire_time
+        )
 
     async def list_api_keys(
         self, request: pb.ListApiKeysRequest, _: Caller
@@ -78,7 +106,7 @@ class Admin:
         await accounts.get_account(self._backend.pool, request.account_id)
         size = paging.page_size(request.page_size)
         after = paging.position("keys", request.page_token, "")
-        found = await accounts.list_keys(self._backend.pool, request.account_id, after, size + 1)
+        found = await api_keys.list_keys(self._backend.pool, request.account_id, after, size + 1)
         page, token = paging.page("keys", [(key.id, key) for key in found], size)
         return pb.ListApiKeysResponse(keys=page, next_page_token=token)
 
@@ -86,7 +114,7 @@ class Admin:
         self, request: pb.RevokeApiKeyRequest, _: Caller
     ) -> pb.RevokeApiKeyResponse:
         checks.required(request, "key_id")
-        await accounts.revoke_key(self._backend.pool, request.key_id)
+        await api_keys.revoke_key(self._backend.pool, request.key_id)
         return pb.RevokeApiKeyResponse()
 
     async def _once(

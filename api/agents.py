@@ -4,15 +4,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import get_args
 
 from ..contracts import limits, pb
-from ..contracts.config import Effort
-from ..contracts.errors import Invalid
+from ..contracts.config import DAY, Effort
+from ..contracts.errors import Denied, Invalid, TooCostly
 from ..contracts.models import Model
 from ..contracts.text import byte_size
-from ..rules.schemas import parse_schema
+from ..isolation import helpers
+from ..rules.access import Access, agent_tree
+from ..rules.schemas import first_bad_schema
 from ..rules.tools import SAFE_NAME
 from ..tools import builtins
 from . import checks
 from .backend import Backend
+
+_LONGEST_TIMEOUT = 3650 * DAY
 
 
 def check_session(labels: Mapping[str, str], muted_notes: Sequence[str]) -> None:
@@ -25,22 +29,54 @@ def check_session(labels: Mapping[str, str], muted_notes: Sequence[str]) -> None
         checks.name("muted_notes", note, 400)
 
 
-def check_schema(field: str, text: str) -> dict[str, object]:
-    if byte_size(text) > limits.AGENT_BYTES:
-        raise Invalid(field, f"may have {limits.AGENT_BYTES} bytes at most")
+async def check_schemas(texts: Mapping[str, str]) -> None:
+    """All the schemas of a request, by field. Call it with no lock held: it may take seconds."""
+    if not (texts := {field: text for field, text in texts.items() if text}):
+        return
+    first = next(iter(texts))
+    if sum(map(byte_size, texts.values())) > limits.AGENT_BYTES:
+        raise Invalid(first, f"may have {limits.AGENT_BYTES} bytes at most")
     try:
-        return parse_schema(text) if text else {}
-    except ValueError as error:
-        raise Invalid(field, str(error)) from None
+        bad = await helpers.run(first_bad_schema, texts, cpu_seconds=limits.SCHEMA_CHECK_SECONDS)
+    except TooCostly as error:
+        raise Invalid(first, f"the request's schemas cannot be checked: {error}") from None
+    if bad:
+        raise Invalid(*bad)
 
 
-def check_agent(backend: Backend, agent: pb.Agent, path: str = "agent", depth: int = 0) -> None:
+async def check_schemas_of(agent: pb.Agent) -> None:
+    _check_size(agent)
+    texts = {}
+    for path, member in agent_tree(agent):
+        texts[f"{path}.output_schema_json"] = member.output_schema_json
+        for index, tool in enumerate(member.caller_tools):
+            texts[f"{path}.caller_tools[{index}].parameters_json"] = tool.parameters_json
+    await check_schemas(texts)
+
+
+def _check_size(agent: pb.Agent) -> None:
     if agent.ByteSize() > limits.AGENT_BYTES:
-        raise Invalid(path, f"may have {limits.AGENT_BYTES} bytes at most")
-    models = _check_models(backend, agent, path)
+        raise Invalid("agent", f"may have {limits.AGENT_BYTES} bytes at most")
+    if sum(1 for _ in agent_tree(agent)) > limits.SUB_AGENTS + 1:
+        raise Invalid("agent.sub_agents", f"may be {limits.SUB_AGENTS} at most, at all levels")
+
+
+def check_access(backend: Backend, access: Access, agent: pb.Agent) -> None:
+    if denial := access.first_denial(backend.config, backend.catalog.default, agent):
+        raise Denied(denial)
+
+
+def check_agent(backend: Backend, access: Access, agent: pb.Agent) -> None:
+    """All but its schemas."""
+    _check_size(agent)
+    _check_member(backend, access, agent, "agent", 0)
+    check_access(backend, access, agent)
+
+
+def _check_member(backend: Backend, access: Access, agent: pb.Agent, path: str, depth: int) -> None:
+    models = _check_models(backend, access, agent, path)
     _check_settings(agent, models[0], path)
-    _check_tools(backend, agent, models, path)
-    check_schema(f"{path}.output_schema_json", agent.output_schema_json)
+    _check_tools(backend, access, agent, models, path)
     if agent.sub_agents and depth >= limits.DELEGATION_DEPTH:
         raise Invalid(
             f"{path}.sub_agents", f"delegates nest {limits.DELEGATION_DEPTH} deep at most"
@@ -48,16 +84,16 @@ def check_agent(backend: Backend, agent: pb.Agent, path: str = "agent", depth: i
     checks.at_most(f"{path}.sub_agents", agent.sub_agents, limits.TOOLS)
     _check_names(f"{path}.sub_agents", (sub.name for sub in agent.sub_agents))
     for index, sub in enumerate(agent.sub_agents):
-        check_agent(backend, sub.agent, f"{path}.sub_agents[{index}].agent", depth + 1)
+        _check_member(backend, access, sub.agent, f"{path}.sub_agents[{index}].agent", depth + 1)
 
 
-def _check_models(backend: Backend, agent: pb.Agent, path: str) -> list[Model]:
+def _check_models(backend: Backend, access: Access, agent: pb.Agent, path: str) -> list[Model]:
     def find(field: str, name: str) -> Model:
         checks.name(f"{path}.{field}", name)
         try:
             return backend.catalog.find(name)
         except LookupError as error:
-            raise Invalid(f"{path}.{field}", str(error)) from None
+            raise Invalid(f"{path}.{field}", f"{error}{model_choices(backend, access)}") from None
 
     checks.at_most(f"{path}.fallback_models", agent.fallback_models, limits.FALLBACK_MODELS)
     models = [
@@ -67,6 +103,14 @@ def _check_models(backend: Backend, agent: pb.Agent, path: str) -> list[Model]:
     if agent.summary_model:
         find("summary_model", agent.summary_model)
     return models
+
+
+def model_choices(backend: Backend, access: Access) -> str:
+    """The end of an error's message. It names no model that the account may not use."""
+    names = [name for name in backend.catalog.names if access.allows_model(backend.config, name)]
+    if not backend.catalog.names:
+        names = list(access.models) or ["openai/<model> or anthropic/<model>"]
+    return f"; use {', '.join(names)}" if names else ""
 
 
 def _check_settings(agent: pb.Agent, model: Model, path: str) -> None:
@@ -95,7 +139,9 @@ def _check_names(field: str, names: Iterable[str], taken: Iterable[str] = ()) ->
         seen.add(name)
 
 
-def _check_tools(backend: Backend, agent: pb.Agent, models: list[Model], path: str) -> None:
+def _check_tools(
+    backend: Backend, access: Access, agent: pb.Agent, models: list[Model], path: str
+) -> None:
     config = backend.config
     checks.at_most(
         f"{path}.tools", [*agent.tools, *agent.caller_tools], limits.TOOLS - len(builtins.IMPLIED)
@@ -106,7 +152,8 @@ def _check_tools(backend: Backend, agent: pb.Agent, models: list[Model], path: s
     for index, ref in enumerate(agent.tools):
         field = f"{path}.tools[{index}]"
         if ref.name not in known:
-            choices = ", ".join(sorted(known - set(builtins.IMPLIED)))
+            listable = sorted(known - set(builtins.IMPLIED))
+            choices = ", ".join(name for name in listable if access.allows_tool(config, name))
             raise Invalid(f"{field}.name", f"unknown tool {ref.name[:100]!r}; use {choices}")
         if ref.name in names[:index]:
             raise Invalid(f"{field}.name", f"{ref.name!r} is listed twice")
@@ -118,6 +165,7 @@ def _check_tools(backend: Backend, agent: pb.Agent, models: list[Model], path: s
     reserved = [*builtins.IMPLIED, *names]
     _check_names(f"{path}.caller_tools", (tool.name for tool in agent.caller_tools), reserved)
     for index, tool in enumerate(agent.caller_tools):
-        field = f"{path}.caller_tools[{index}].parameters_json"
-        if check_schema(field, tool.parameters_json).get("type", "object") != "object":
-            raise Invalid(field, "must describe an object")
+        field = f"{path}.caller_tools[{index}]"
+        if tool.policy not in pb.ToolPolicy.values():
+            raise Invalid(f"{field}.policy", "is not a ToolPolicy")
+        checks.between(f"{field}.timeout_seconds", tool.timeout_seconds, 0, _LONGEST_TIMEOUT)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from ..artifacts.bucket import Bucket
 from ..artifacts.store import Store
 from ..contracts.config import Config
-from ..db.database import Database, Pool
+from ..db.database import Database
+from ..db.pool import Pool
 from ..providers.catalog import Catalog
 
 

@@ -13,9 +13,12 @@ from ..db.ledger import ALL_ACCOUNTS
 from . import checks, paging
 from .access import Caller, Door
 from .backend import Backend
-from .watching import following
+from .watching import following, room_for_response
 
 _CEILINGS = (pb.LIMIT_SCOPE_SESSION, pb.LIMIT_SCOPE_TURN)
+_EVENTS_PER_RESPONSE = 200
+# About the most that a billing event takes in memory.
+_EVENT_BYTES = 4 * limits.KIB
 
 
 def moment(field: str, timestamp: Timestamp) -> datetime:
@@ -69,14 +72,24 @@ class Billing:
 
     async def watch_billing_events(
         self, request: pb.WatchBillingEventsRequest, caller: Caller
-    ) -> AsyncIterator[pb.WatchBillingEventsResponse]:
+    ) -> AsyncIterator[bytes]:
         account_id, cursor = await self._scope(caller, request.account_id), request.cursor
         with following(self._backend, self._door, caller, account_id or ALL_ACCOUNTS) as follower:
             while True:
-                events, cursor = await self._read(caller, account_id, cursor, paging.MAX_SIZE)
-                if await follower.is_keep_alive_due() or events:
-                    yield pb.WatchBillingEventsResponse(events=events, next_cursor=cursor)
-                if len(events) < paging.MAX_SIZE:
+                with await room_for_response(_EVENTS_PER_RESPONSE * _EVENT_BYTES) as share:
+                    events, cursor = await self._read(
+                        caller, account_id, cursor, _EVENTS_PER_RESPONSE
+                    )
+                    count = len(events)
+                    response = pb.WatchBillingEventsResponse(
+                        events=events, next_cursor=cursor
+                    ).SerializeToString()
+                    del events
+                    share.shrink_to(len(response))
+                    if await follower.is_keep_alive_due() or count:
+                        yield response
+                    del response
+                if count < _EVENTS_PER_RESPONSE:
                     await follower.wait()
 
     async def get_usage(self, request: pb.GetUsageRequest, caller: Caller) -> pb.GetUsageResponse:

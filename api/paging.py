@@ -46,8 +46,13 @@ def _is_storable(value: Any) -> bool:
     return not any(c == "\0" or "\ud800" <= c <= "\udfff" for c in value)
 
 
-def page(scope: str, found: Sequence[tuple[object, M]], size: int) -> tuple[list[M], str]:
-    """From up to `size + 1` positions and messages: those that fit, and the next page's token."""
+def page(
+    scope: str, found: Sequence[tuple[object, M]], size: int, has_next: bool = False
+) -> tuple[list[M], str]:
+    """From positions and messages: those that fit, and the next page's token.
+
+    More follow if `has_next` says so, or if more than `size` were found.
+    """
     messages: list[M] = []
     total = 0
     for _, message in found[:size]:
@@ -55,4 +60,5 @@ def page(scope: str, found: Sequence[tuple[object, M]], size: int) -> tuple[list
         if messages and total > limits.PAGE_BYTES:
             break
         messages.append(message)
-    return messages, token(scope, found[len(messages) - 1][0]) if len(found) > len(messages) else ""
+    has_next |= len(found) > len(messages)
+    return messages, token(scope, found[len(messages) - 1][0]) if has_next else ""

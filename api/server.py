@@ -2,16 +2,14 @@
 
 import re
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import Sequence
+from contextlib import aclosing, suppress
 from typing import Any
 
 import grpc
 import structlog
-from google.protobuf import message_factory
 from google.protobuf.any_pb2 import Any as AnyMessage
 from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message import Message
 from google.rpc import error_details_pb2, status_pb2
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -19,15 +17,18 @@ from grpc_status import rpc_status
 from opentelemetry.trace import SpanKind
 
 from ..contracts import limits, telemetry
-from ..contracts.errors import Denied, Invalid, Refusal, SetupError, Unavailable
+from ..contracts.errors import Invalid, Refusal, SetupError, Unavailable
 from ..contracts.settings import Settings
 from ..contracts.v1 import admin_service_pb2, billing_service_pb2, turn_service_pb2
 from ..db.database import OUTAGES
+from ..isolation.shares import SERVICE, working_for
 from . import checks
 from .access import Caller, Door
+from .actions import Actions
 from .admin import Admin
 from .backend import Backend
 from .billing import Billing
+from .intake import Intake
 from .sessions import Sessions
 from .turns import Turns
 from .watching import Watching
@@ -39,6 +40,8 @@ _OPTIONS = [
     ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
     # Two servers on one port would each get some of the calls.
     ("grpc.so_reuseport", 0),
+    # With probing, gRPC would buffer megabytes of each request that has yet to be read.
+    ("grpc.http2.bdp_probe", 0),
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
@@ -68,76 +71,87 @@ def _status_of(error: Exception) -> status_pb2.Status:
 
 class _Method:
     def __init__(
-        self, descriptor: MethodDescriptor, handlers: Sequence[object], door: Door
+        self, descriptor: MethodDescriptor, handlers: Sequence[object], door: Door, intake: Intake
     ) -> None:
         name = re.sub(r"(?<!^)(?=[A-Z])", "_", descriptor.name).lower()
         [self._handle] = [getattr(owner, name) for owner in handlers if hasattr(owner, name)]
         self._descriptor = descriptor
         self._door = door
+        self._intake = intake
         self._span_name = f"{descriptor.containing_service.full_name}/{descriptor.name}"
 
     def handler(self) -> "grpc.RpcMethodHandler[Any, Any]":
-        parse = message_factory.GetMessageClass(self._descriptor.input_type).FromString
-        serialize = message_factory.GetMessageClass(self._descriptor.output_type).SerializeToString
-        if self._descriptor.server_streaming:
-            return grpc.unary_stream_rpc_method_handler(self._stream, parse, serialize)
-        return grpc.unary_unary_rpc_method_handler(self._unary, parse, serialize)
+        """On the wire a single message is a stream of one.
 
-    @asynccontextmanager
-    async def _serving(self, request: Message, context: Context) -> AsyncIterator[Caller]:
-        started, code = time.monotonic(), "OK"
+        As streams, a request is read only once its caller is known and has room for it, and a
+        response counts against its caller until the client has taken it.
+        """
+        return grpc.stream_stream_rpc_method_handler(self._serve)
+
+    async def _serve(self, _requests: object, context: Context) -> None:
+        started, code, is_stream = time.monotonic(), "OK", self._descriptor.server_streaming
         metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
         parent = telemetry.trace_of(metadata.get("traceparent", ""))
         try:
             with telemetry.span(self._span_name, parent=parent, kind=SpanKind.SERVER):
                 caller = await self._door.admit(metadata.get("authorization", ""))
-                if (
-                    self._descriptor.containing_service.name == "AdminService"
-                    and not caller.is_admin
+                caller.require_service(self._descriptor.containing_service.name)
+                with (
+                    working_for(caller.account_id if caller.tenant else SERVICE),
+                    # The client has hung up.
+                    suppress(grpc.aio.BaseError),
                 ):
-                    raise Denied("this method needs the admin key")
-                checks.plain_fields(request)
-                yield caller
+                    await (self._stream if is_stream else self._unary)(caller, context)
         except Exception as error:
             status = rpc_status.to_status(_status_of(error))
             code = status.code.name
-            await context.abort_with_status(status)
         finally:
-            if not self._descriptor.server_streaming:
+            if not is_stream:
                 labels = {"method": self._descriptor.name, "status": code}
                 telemetry.rpc_time.record(time.monotonic() - started, labels)
+        # Not in the `except`, where the error's traceback would keep the request in memory.
+        if code != "OK":
+            await context.abort_with_status(status)
 
-    async def _unary(self, request: Message, context: Context) -> Message:
-        async with self._serving(request, context) as caller:
-            response: Message = await self._handle(request, caller)
-        return response
+    async def _unary(self, caller: Caller, context: Context) -> None:
+        with await self._intake.requests.take():
+            async with self._intake.request(context, self._descriptor.input_type) as request:
+                checks.plain_fields(request)
+                response = (await self._handle(request, caller)).SerializeToString()
+            del request
+            await context.write(response)
 
-    async def _stream(self, request: Message, context: Context) -> None:
-        async with (
-            self._serving(request, context) as caller,
-            aclosing(self._handle(request, caller)) as responses,
-        ):
+    async def _stream(self, caller: Caller, context: Context) -> None:
+        async with self._intake.request(context, self._descriptor.input_type) as request:
+            checks.plain_fields(request)
+            # It is kept for as long as the stream lasts, and these could be of any size.
+            request.DiscardUnknownFields()
+            request = type(request).FromString(request.SerializeToString())
+        async with aclosing(self._handle(request, caller)) as responses:
             async for response in responses:
-                try:
-                    await context.write(response)
-                except grpc.aio.BaseError:
-                    return
+                await context.write(response)
+                del response
 
 
 class Server:
     def __init__(self, backend: Backend, settings: Settings) -> None:
-        door = Door(backend, admin_key(settings))
+        door, intake = Door(backend, admin_keys(settings)), Intake()
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health = health.aio.HealthServicer()
         handlers: dict[Any, list[object]] = {
-            turn_service_pb2: [Sessions(backend), Turns(backend), Watching(backend, door)],
+            turn_service_pb2: [
+                Sessions(backend),
+                Turns(backend),
+                Actions(backend),
+                Watching(backend, door),
+            ],
             billing_service_pb2: [Billing(backend, door)],
             admin_service_pb2: [Admin(backend)],
         }
         self._services = []
         for module, owners in handlers.items():
             [service] = module.DESCRIPTOR.services_by_name.values()
-            methods = {m.name: _Method(m, owners, door).handler() for m in service.methods}
+            methods = {m.name: _Method(m, owners, door, intake).handler() for m in service.methods}
             generic = grpc.method_handlers_generic_handler(service.full_name, methods)
             self._server.add_generic_rpc_handlers([generic])
             self._services.append(service.full_name)
@@ -180,8 +194,10 @@ class Server:
         await self._server.stop(grace_seconds)
 
 
-def admin_key(settings: Settings) -> str:
-    key = settings.require("admin_key")
-    if len(key) < _SHORTEST_ADMIN_KEY:
-        raise SetupError(f"TURNGATE_ADMIN_KEY needs {_SHORTEST_ADMIN_KEY} characters or more")
-    return key
+def admin_keys(settings: Settings) -> list[str]:
+    names = ["admin_key", *["previous_admin_key"] * bool(settings.previous_admin_key)]
+    for name in names:
+        if len(settings.require(name)) < _SHORTEST_ADMIN_KEY:
+            least = _SHORTEST_ADMIN_KEY
+            raise SetupError(f"TURNGATE_{name.upper()} needs {least} characters or more")
+    return [settings.require(name) for name in names]

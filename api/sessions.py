@@ -8,17 +8,17 @@ from google.protobuf.message import Message
 from ..artifacts import store
 from ..artifacts.bucket import StorageUnavailable, key_of
 from ..contracts import limits, messages, pb
-from ..contracts.errors import Invalid, NotFound, Unavailable, WrongState
+from ..contracts.errors import Invalid, NotFound, Refusal, Unavailable, WrongState
 from ..contracts.history import Note
 from ..db import retention, sessions
 from ..db.artifacts import find_artifact
 from ..db.history import read_history
-from ..db.requests import Result, once
+from ..db.requests import Result, once, recall
 from ..db.transaction import Transaction
 from ..rules import plans, pricing
 from . import checks, paging
 from .access import Caller, request_key
-from .agents import check_agent, check_session
+from .agents import check_agent, check_schemas_of, check_session
 from .backend import Backend
 
 _UPDATABLE = ("agent", "title", "labels", "muted_notes")
@@ -32,13 +32,20 @@ class Sessions:
         self, request: pb.CreateSessionRequest, caller: Caller
     ) -> pb.CreateSessionResponse:
         async def create(tx: Transaction) -> Result:
-            check_agent(self._backend, request.agent)
-            check_session(request.labels, request.muted_notes)
-            checks.between("max_cost_micros", request.max_cost_micros, 0, limits.MICROS)
             return await sessions.create_session(tx, caller.account_id, request)
 
         key = request_key(caller.account_id, request.request_id, request)
-        made = await once(self._backend.database, key, create)
+        try:
+            check_agent(self._backend, caller.own.access, request.agent)
+            check_session(request.labels, request.muted_notes)
+            checks.between("max_cost_micros", request.max_cost_micros, 0, limits.MICROS)
+            await check_schemas_of(request.agent)
+        except Refusal:
+            # A repeat gets its first result, even if the same request would now be refused.
+            if not (made := await recall(self._backend.pool, key)):
+                raise
+        else:
+            made = await once(self._backend.database, key, create)
         session = await sessions.get_session(
             self._backend.pool, caller.account_id, made["session_id"]
         )
@@ -59,23 +66,26 @@ class Sessions:
         size = paging.page_size(request.page_size)
         before = paging.position("sessions", request.page_token, "")
         workspace = request.workspace if request.HasField("workspace") else None
-        found = await sessions.list_sessions(
-            self._backend.pool, caller.account_id, workspace, before, size + 1
+        found, has_next = await sessions.list_sessions(
+            self._backend.pool, caller.account_id, workspace, before, size
         )
-        page, token = paging.page("sessions", [(session.id, session) for session in found], size)
+        page, token = paging.page("sessions", [(s.id, s) for s in found], size, has_next)
         return pb.ListSessionsResponse(sessions=page, next_page_token=token)
 
     async def update_session(
         self, request: pb.UpdateSessionRequest, caller: Caller
     ) -> pb.UpdateSessionResponse:
         checks.required(request, "session_id")
-        change = partial(self._change, request)
+        await check_schemas_of(request.agent)
+        change = partial(self._change, request, caller)
         session = await sessions.update_session(
             self._backend.database, caller.account_id, request.session_id, change
         )
         return pb.UpdateSessionResponse(session=session)
 
-    def _change(self, request: pb.UpdateSessionRequest, session: pb.Session) -> None:
+    def _change(
+        self, request: pb.UpdateSessionRequest, caller: Caller, session: pb.Session
+    ) -> None:
         given = [field.name for field, _ in request.ListFields() if field.name in _UPDATABLE]
         paths = request.update_mask.paths or given
         for path in paths:
@@ -87,7 +97,7 @@ class Sessions:
             _replace(session, request, path)
         check_session(session.labels, session.muted_notes)
         if any(path.startswith("agent") for path in paths):
-            check_agent(self._backend, session.agent)
+            check_agent(self._backend, caller.own.access, session.agent)
 
     async def delete_session(
         self, request: pb.DeleteSessionRequest, caller: Caller
@@ -108,9 +118,9 @@ class Sessions:
         size = paging.page_size(request.page_size)
         after = paging.position(scope, request.page_token, 0)
         await sessions.log_bounds(pool, caller.account_id, request.session_id)
-        entries = await read_history(pool, request.session_id, after, size + 1)
+        entries, has_next = await read_history(pool, request.session_id, after, size)
         page, token = paging.page(
-            scope, [(e.position, messages.history_item(e)) for e in entries], size
+            scope, [(e.position, messages.history_item(e)) for e in entries], size, has_next
         )
         hidden = {e.position for e in entries if isinstance(e.item, Note) and e.item.hidden}
         shown = [item for item in page if item.position not in hidden]
@@ -136,7 +146,10 @@ class Sessions:
 
     async def list_models(self, _: pb.ListModelsRequest, caller: Caller) -> pb.ListModelsResponse:
         catalog, response = self._backend.catalog, pb.ListModelsResponse()
+        access, config = caller.own.access, self._backend.config
         for name in dict.fromkeys(filter(None, [*catalog.names, catalog.default])):
+            if not access.allows_model(config, name):
+                continue
             model = plans.marked_up(catalog.find(name), caller.own.markup_percent)
             tariff = model.tariff
             rates = tariff.prices[""].rates
@@ -150,7 +163,7 @@ class Sessions:
                     m: pricing.plain(pricing.with_markup(rate, tariff)) for m, rate in rates.items()
                 },
                 service_tiers=filter(None, tariff.prices),
-                provider_tools=model.provider_tools,
+                provider_tools=[t for t in model.provider_tools if access.allows_tool(config, t)],
                 externally_billed=tariff.externally_billed,
             )
         return response

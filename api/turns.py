@@ -1,30 +1,20 @@
 """TurnService: starting turns, and what callers do to them."""
 
-from collections.abc import Sequence
-
 from ..contracts import limits, pb
 from ..contracts.errors import Invalid, WrongState
-from ..contracts.history import Part, Text, UserMessage
+from ..contracts.history import UserMessage
 from ..contracts.ids import new_id
 from ..contracts.turns import Plan, Priority
-from ..db import actions, control, sessions, turn_view
-from ..db.actions import Answer, StoredAction
-from ..db.queue import read_frozen
+from ..db import control, sessions, turn_view
 from ..db.requests import Result, once, recall
 from ..db.transaction import Transaction
 from ..rules import plans, pricing
-from ..rules.sizes import tool_output_bytes
 from . import checks, content, paging
-from .access import Caller, digest_of, request_key
-from .agents import check_schema
+from .access import Caller, request_key
+from .agents import check_access, check_schemas, model_choices
 from .backend import Backend
 
 _PRIORITIES: dict[int, Priority] = {pb.INPUT_PRIORITY_NOW: "now", pb.INPUT_PRIORITY_LATER: "later"}
-_RESOLUTIONS = {
-    pb.ACTION_KIND_CALLER_TOOL: "tool_result",
-    pb.ACTION_KIND_APPROVAL: "approval",
-    pb.ACTION_KIND_QUESTION: "answer",
-}
 
 
 class Turns:
@@ -38,13 +28,17 @@ class Turns:
         config, catalog, tenant = self._backend.config, self._backend.catalog, caller.own
 
         def plan(agent: pb.Agent, wants_title: bool) -> Plan:
+            check_access(self._backend, tenant.access, agent)
             title_model = (config.title_model or "") if wants_title else None
+            if title_model and not tenant.access.allows_model(config, title_model):
+                title_model = ""
             try:
                 frozen = plans.freeze(
                     agent, catalog.find, tenant.markup_percent, output_schema_json, title_model
                 )
             except LookupError as error:
-                raise WrongState(f"the session's agent cannot run: {error}") from None
+                choices = model_choices(self._backend, tenant.access)
+                raise WrongState(f"the session's agent cannot run: {error}{choices}") from None
             if not tenant.has_funds and not pricing.is_free(frozen.models[0].tariff):
                 raise WrongState(f"account {tenant.account_id!r} has no credit to pay with")
             return frozen
@@ -57,11 +51,12 @@ class Turns:
         _check_start(request)
         key = request_key(caller.account_id, request.request_id, request)
         started = None
-        if content.needs_storing(request.input):
-            # Nothing is uploaded for a repeat, or for a session that is not the caller's.
+        if content.needs_storing(request.input) or request.output_schema_json:
+            # Nothing is checked or uploaded for a repeat, or for a session that is not the caller's.
             started = await recall(self._backend.pool, key)
             await sessions.log_bounds(self._backend.pool, caller.account_id, request.session_id)
         if started is None:
+            await check_schemas({"output_schema_json": request.output_schema_json})
             store = self._backend.store(caller.account_id, request.session_id)
             parts = await content.accept(store, "input", request.input)
             message = UserMessage(parts, new_id("in"), request.user)
@@ -106,10 +101,10 @@ class Turns:
         size = paging.page_size(request.page_size)
         after = paging.position(scope, request.page_token, 0)
         await sessions.log_bounds(pool, caller.account_id, request.session_id)
-        found = await turn_view.list_turns(
-            pool, caller.account_id, request.session_id, after, size + 1
+        found, has_next = await turn_view.list_turns(
+            pool, caller.account_id, request.session_id, after, size
         )
-        page, token = paging.page(scope, found, size)
+        page, token = paging.page(scope, found, size, has_next)
         return pb.ListTurnsResponse(turns=page, next_page_token=token)
 
     async def cancel_turn(
@@ -136,48 +131,10 @@ class Turns:
         turn = await control.resume_turn(self._database, caller.account_id, request.turn_id)
         return pb.ResumeTurnResponse(turn=turn)
 
-    async def resolve_action(
-        self, request: pb.ResolveActionRequest, caller: Caller
-    ) -> pb.ResolveActionResponse:
-        checks.required(request, "action_id")
-        account_id, digest = caller.account_id, digest_of(request)
-        stored = await actions.find_action(self._backend.pool, account_id, request.action_id)
-        if request.WhichOneof("resolution") != (wanted := _RESOLUTIONS[stored.action.kind]):
-            raise Invalid(wanted, f"is required for an {pb.ActionKind.Name(stored.action.kind)}")
-        if stored.is_answered(digest):
-            turn = await turn_view.get_turn(self._backend.pool, account_id, stored.action.turn_id)
-        else:
-            answer = await self._answer(request, stored, account_id)
-            turn = await actions.resolve_action(
-                self._database, account_id, stored.action, digest, answer
-            )
-        return pb.ResolveActionResponse(turn=turn)
-
-    async def _answer(
-        self, request: pb.ResolveActionRequest, stored: StoredAction, account_id: str
-    ) -> Answer:
-        store = self._backend.store(account_id, stored.root_session_id)
-        parts: Sequence[Part]
-        if request.HasField("approval"):
-            checks.name("approval.reason", reason := request.approval.reason, limits.REASON_BYTES)
-            denial = Text(f"A person denied this call: {reason or 'no reason was given'}")
-            return Answer(None) if request.approval.approved else Answer((denial,), is_error=True)
-        if request.HasField("answer"):
-            content.check_input("answer", [pb.Part(text=request.answer)])
-            if (choices := stored.action.choices) and request.answer not in choices:
-                raise Invalid("answer", f"must be one of the choices: {', '.join(choices)[:500]}")
-            parts = [Text(request.answer)]
-        else:
-            parts = await content.accept(store, "tool_result.content", request.tool_result.content)
-        plan = (await read_frozen(self._backend.pool, stored.action.turn_id)).plan
-        cap = tool_output_bytes(self._backend.config.turns.tool_output_tokens, plan.models[0])
-        return Answer(await store.put_result(parts, cap), request.tool_result.is_error)
-
 
 def _check_start(request: pb.StartTurnRequest) -> None:
     checks.required(request, "session_id")
     content.check_input("input", request.input)
-    check_schema("output_schema_json", request.output_schema_json)
     checks.between("max_cost_micros", request.max_cost_micros, 0, limits.MICROS)
     if request.if_busy != pb.IF_BUSY_STEER:
         if request.priority:

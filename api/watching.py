@@ -4,12 +4,14 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
-from ..contracts import pb
-from ..contracts.errors import Invalid
+from ..contracts import limits, pb
+from ..contracts.errors import Invalid, OverLimit
 from ..contracts.messages import FINAL_STATES
 from ..db.events import EventReader
 from ..db.sessions import log_bounds
+from ..isolation.shares import Share, Shares
 from . import checks
 from .access import Caller, Door
 from .backend import Backend
@@ -17,6 +19,26 @@ from .backend import Backend
 # Covers a lost notification.
 POLL_SECONDS = 3
 KEEP_ALIVE_SECONDS = 10
+# A response has about this much, or else one larger event.
+RESPONSE_BYTES = 64 * limits.KIB
+# Of one account's responses that clients have yet to take. gRPC keeps two copies of each.
+_UNREAD_BYTES = 96 * limits.MIB
+# A server cannot take a response back from gRPC, so only the clients can make room.
+_ROOM_WAIT_SECONDS = 60
+
+_unread = Shares(each=_UNREAD_BYTES)
+
+
+async def room_for_response(size: int) -> Share:
+    """To be taken before the response is read from Postgres, and held until it has been sent."""
+    if share := _unread.try_take(size):
+        return share
+    try:
+        async with asyncio.timeout(_ROOM_WAIT_SECONDS):
+            return await _unread.take(size)
+    except TimeoutError:
+        unread = f"the account's other streams have left {_UNREAD_BYTES} bytes unread"
+        raise OverLimit(f"{unread}; close them, or slow down") from None
 
 
 class Follower:
@@ -37,7 +59,7 @@ class Follower:
         self.news.clear()
 
     async def is_keep_alive_due(self) -> bool:
-        """Raises if the caller's key has been revoked meanwhile."""
+        """Raises if the caller's key has expired or been revoked meanwhile."""
         if time.monotonic() - self._checked < KEEP_ALIVE_SECONDS:
             return False
         self._checked = time.monotonic()
@@ -52,6 +74,22 @@ def following(backend: Backend, door: Door, caller: Caller, key: str) -> Iterato
         yield follower
 
 
+@dataclass(slots=True)
+class _Watch:
+    """How far a stream of a session's events has come."""
+
+    account_id: str
+    session_id: str
+    turn_id: str
+    after: int
+    # The watermark of pruned deltas, if the client has yet to be told of it.
+    pruned: int
+    # The bytes to read next.
+    room: int = RESPONSE_BYTES
+    has_next: bool = False
+    is_over: bool = False
+
+
 class Watching:
     def __init__(self, backend: Backend, door: Door) -> None:
         self._backend = backend
@@ -60,31 +98,43 @@ class Watching:
 
     async def watch_events(
         self, request: pb.WatchEventsRequest, caller: Caller
-    ) -> AsyncIterator[pb.WatchEventsResponse]:
+    ) -> AsyncIterator[bytes]:
         checks.required(request, "session_id")
-        session_id, turn_id, after = request.session_id, request.turn_id, request.after_sequence
-        where = (self._backend.pool, caller.account_id, session_id)
-        bounds = await log_bounds(*where, turn_id)
+        session_id, after = request.session_id, request.after_sequence
+        bounds = await log_bounds(
+            self._backend.pool, caller.account_id, session_id, request.turn_id
+        )
         if not 0 <= after <= bounds.last_sequence:
             raise Invalid("after_sequence", f"must be from 0 to {bounds.last_sequence}")
         if bounds.end_sequence and after >= bounds.end_sequence:
             return
         after = max(after, (bounds.first_sequence or 1) - 1)
         pruned = bounds.deltas_pruned_through if after < bounds.deltas_pruned_through else 0
+        watch = _Watch(caller.account_id, session_id, request.turn_id, after, pruned)
         with following(self._backend, self._door, caller, session_id) as follower:
-            while True:
-                page = await self._reader.read(session_id, after)
-                last = page.events[-1].sequence if page.events else after
-                is_due = await follower.is_keep_alive_due()
-                # A gap means that pruning or deletion has overtaken this reader.
-                if (has_gap := last != after + len(page.events)) or is_due:
-                    watermark = (await log_bounds(*where)).deltas_pruned_through
-                    pruned = watermark if has_gap else pruned
-                events = [event for event in page.events if turn_id in ("", event.turn_id)]
-                if events or is_due or pruned:
-                    yield pb.WatchEventsResponse(events=events, deltas_pruned_through=pruned)
-                if turn_id and events and events[-1].turn_changed.state in FINAL_STATES:
-                    return
-                after, pruned = last, 0
-                if not page.has_next:
+            while not watch.is_over:
+                with await room_for_response(watch.room) as share:
+                    is_due = await follower.is_keep_alive_due()
+                    if (response := await self._next_response(watch, is_due)) is not None:
+                        share.shrink_to(len(response))
+                        yield response
+                        del response
+                if not (watch.has_next or watch.is_over):
                     await follower.wait()
+
+    async def _next_response(self, watch: _Watch, is_keep_alive_due: bool) -> bytes | None:
+        """Serialised, so that a stream which waits for its client keeps nothing else."""
+        page = await self._reader.read(watch.session_id, watch.after, watch.room)
+        last = page.events[-1].sequence if page.events else watch.after
+        # A gap means that pruning or deletion has overtaken this reader.
+        if (has_gap := last != watch.after + len(page.events)) or is_keep_alive_due:
+            bounds = await log_bounds(self._backend.pool, watch.account_id, watch.session_id)
+            watch.pruned = bounds.deltas_pruned_through if has_gap else watch.pruned
+        events = [event for event in page.events if watch.turn_id in ("", event.turn_id)]
+        response = pb.WatchEventsResponse(events=events, deltas_pruned_through=watch.pruned)
+        is_wanted = bool(events or is_keep_alive_due or watch.pruned)
+        watch.after, watch.pruned, watch.has_next = last, 0, page.has_next
+        watch.room = RESPONSE_BYTES if page.events else max(page.size, RESPONSE_BYTES)
+        if watch.turn_id and events:
+            watch.is_over = events[-1].turn_changed.state in FINAL_STATES
+        return response.SerializeToString() if is_wanted else None

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import hashlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from threading import Lock
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,6 +12,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from ..contracts.errors import SetupError
 from ..contracts.settings import Settings
+from ..isolation.shares import Shares
+from ..isolation.threads import SharedThreads
 from .s3_client import CONNECTIONS, make_client
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Bucket:
     def __init__(self, settings: Settings) -> None:
         self.name = settings.s3_bucket
         self._settings = settings
-        self._threads = ThreadPoolExecutor(CONNECTIONS, "s3")
+        self._threads = SharedThreads("s3", Shares(CONNECTIONS, greed=3))
         self._making_client = Lock()
         self._clients: dict[tuple[str | None, str | None], S3Client] = {}
         # The region that the store last accepted in a signature.

@@ -1,28 +1,34 @@
-"""Checking images, and fitting them to a provider's limits. Decoding is off the event loop."""
+"""Checking images, and fitting them to a provider's limits. Decoding is done in a helper process."""
 
-import asyncio
 import io
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from PIL import Image
 
 from ..contracts import limits
 from ..contracts.config import ProviderConfig
+from ..contracts.errors import TooCostly
+from ..isolation import helpers
 from .pictures import Picture
 
+T = TypeVar("T")
+
 _TYPES = {"PNG": "image/png", "JPEG": "image/jpeg", "WEBP": "image/webp", "GIF": "image/gif"}
-# The largest image takes 256 MB once decoded, so few are decoded at once.
-_decoders = ThreadPoolExecutor(2, "images")
 # Our own limit on pixels is lower than the one that Pillow warns of.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class BadImage(Exception):
     def __init__(self, reason: str, problem: str) -> None:
-        super().__init__(problem)
+        super().__init__(reason, problem)
         self.reason = reason
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return self.problem
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +39,6 @@ class Fitted:
 
 
 def _decode(data: bytes) -> tuple[Image.Image, str]:
-    if len(data) > limits.IMAGE_BYTES:
-        raise BadImage("too_large", f"an image may have {limits.IMAGE_BYTES} bytes at most")
     try:
         image = Image.open(io.BytesIO(data), formats=list(_TYPES))
         if image.width * image.height > limits.IMAGE_PIXELS:
@@ -44,6 +48,8 @@ def _decode(data: bytes) -> tuple[Image.Image, str]:
         raise BadImage(
             "too_large", f"an image may have {limits.IMAGE_PIXELS} pixels at most"
         ) from None
+    except MemoryError:
+        raise
     except Exception:
         # Pillow's decoders raise whatever the broken bytes lead them to.
         raise BadImage("invalid_image", "not a whole PNG, JPEG, WebP or GIF image") from None
@@ -55,7 +61,7 @@ def _fit(data: bytes, provider: ProviderConfig, max_bytes: int) -> Fitted:
     image, media_type = _decode(data)
     try:
         return _transform(image, Fitted(media_type, data), provider, max_bytes)
-    except BadImage:
+    except (BadImage, MemoryError):
         raise
     except Exception:
         raise BadImage("invalid_image", "its later frames or its metadata are broken") from None
@@ -90,13 +96,24 @@ def _transform(
         shown.thumbnail((side, side))
 
 
+def _media_type(data: bytes) -> str:
+    return _decode(data)[1]
+
+
+async def _in_helper(work: Callable[..., T], data: bytes, *more: object) -> T:
+    if len(data) > limits.IMAGE_BYTES:
+        raise BadImage("too_large", f"an image may have {limits.IMAGE_BYTES} bytes at most")
+    try:
+        return await helpers.run(work, data, *more, cpu_seconds=limits.IMAGE_SECONDS)
+    except TooCostly as error:
+        raise BadImage("too_large", f"the image is too large to decode: {error}") from None
+
+
 async def media_type_of(data: bytes) -> str:
     """By the bytes, whatever was declared. Raises BadImage."""
-    return await asyncio.get_running_loop().run_in_executor(_decoders, lambda: _decode(data)[1])
+    return await _in_helper(_media_type, data)
 
 
 async def fit(data: bytes, provider: ProviderConfig, max_bytes: int) -> Fitted:
     """Raises BadImage."""
-    return await asyncio.get_running_loop().run_in_executor(
-        _decoders, _fit, data, provider, max_bytes
-    )
+    return await _in_helper(_fit, data, provider, max_bytes)

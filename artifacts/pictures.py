@@ -4,6 +4,7 @@ A vendor may read only the raw pixels, so whatever a viewer would apply to them 
 """
 
 import io
+from collections.abc import Iterator
 
 from PIL import ExifTags, Image, ImageChops, ImageCms
 
@@ -25,6 +26,8 @@ _SRGB_GAMMA = 1 / 2.2
 _UNSEEN_SHIFT = 3
 # Of 255. A drawing with nothing darker than this would vanish on a white background.
 _NEARLY_WHITE = 235
+_LARGE_PIXELS = 16_000_000
+_BAND_PIXELS = 1_000_000
 
 
 class Picture:
@@ -56,7 +59,7 @@ class Picture:
         if self._image.info.get("default_image"):
             # This is a stand-in for viewers that cannot play the animated PNG.
             self._image.seek(1)
-        image = self._in_eight_bits()
+        image = self._reduced(max_side)
         image.thumbnail((max_side, max_side))
         alpha = image.getchannel("A") if image.mode in ("LA", "RGBA") else None
         if self._to_srgb:
@@ -73,11 +76,34 @@ class Picture:
     def _has_transparent_pixels(self) -> bool:
         if not self._image.has_transparency_data:
             return False
-        return self._in_eight_bits().getchannel("A").getextrema() != (255, 255)
+        alphas = (band.getchannel("A") for _, band in self._bands(1))
+        return any(alpha.getextrema() != (255, 255) for alpha in alphas)
 
-    def _in_eight_bits(self) -> Image.Image:
+    def _reduced(self, max_side: int) -> Image.Image:
+        """In eight bits, and smaller by a whole factor if it is large and will be scaled down."""
+        width, height = self._image.size
+        factor = max(width, height) // max_side
+        if width * height <= _LARGE_PIXELS or factor < 2:
+            return self._in_eight_bits(self._image)
+        # What is left for the final, smoother scaling.
+        factor = max(factor // 2, 2)
+        reduced: Image.Image | None = None
+        for top, band in self._bands(factor):
+            reduced = reduced or Image.new(band.mode, (-(-width // factor), -(-height // factor)))
+            reduced.paste(band.reduce(factor), (0, top // factor))
+        assert reduced
+        return reduced
+
+    def _bands(self, rows_multiple: int) -> Iterator[tuple[int, Image.Image]]:
+        """The image in eight bits, a strip at a time, since a second whole copy may not fit."""
+        width, height = self._image.size
+        rows = max(_BAND_PIXELS // width // rows_multiple, 1) * rows_multiple
+        for top in range(0, height, rows):
+            band = self._image.crop((0, top, width, min(top + rows, height)))
+            yield top, self._in_eight_bits(band)
+
+    def _in_eight_bits(self, image: Image.Image) -> Image.Image:
         """In a mode that scales smoothly: L, LA, RGB, RGBA or CMYK."""
-        image = self._image
         if image.mode == "I;16":
             return _narrowed_grey(image)
         mode = self._colour_mode + "A" * image.has_transparency_data

@@ -50,6 +50,8 @@ def _account(account: pb.Account) -> Row:
     terms = {
         field.name: getattr(account.terms, field.name) for field in account.terms.DESCRIPTOR.fields
     }
+    access = terms.pop("access")
+    terms |= {"models": ",".join(access.models), "tools": ",".join(access.tools)}
     return {
         "account": account.id,
         "balance_micros": account.balance_micros,
@@ -73,15 +75,32 @@ def _limit(limit: pb.Limit, *, as_dollars: bool = True) -> Row:
 
 
 def _key(key: pb.ApiKey) -> Row:
-    revoked = key.revoke_time.ToJsonString() if key.HasField("revoke_time") else ""
-    return {"id": key.id, "created": key.create_time.ToJsonString(), "revoked": revoked}
+    def when(field: Any) -> str:
+        return str(getattr(key, field).ToJsonString()) if key.HasField(field) else ""
+
+    return {
+        "id": key.id,
+        "created": when("create_time"),
+        "revoked": when("revoke_time"),
+        "name": key.name,
+        "scopes": ",".join(key.scopes),
+        "expires": when("expire_time"),
+        "last_used": when("last_used_time"),
+    }
 
 
 def _change_account(request: Message) -> None:
     _print(pb.Account(), [_call(request).account], _account)
 
 
-def put_account(account: str, terms: Mapping[str, Any], *, is_new: bool) -> None:
+def put_account(
+    account: str, terms: Mapping[str, Any], access: Mapping[str, list[str]], *, is_new: bool
+) -> None:
+    """A list that `access` lacks stays as it is."""
+    if access:
+        old = pb.Account() if is_new else _call(pb.GetAccountRequest(account_id=account)).account
+        kept = {"models": old.terms.access.models, "tools": old.terms.access.tools}
+        terms = {**terms, "access": pb.Access(**{**kept, **access})}
     kind = pb.CreateAccountRequest if is_new else pb.UpdateAccountRequest
     _change_account(kind(account_id=account, terms=pb.AccountTerms(**terms)))
 
@@ -116,8 +135,11 @@ def refund(account: str, call_id: str, micros: int | None, reason: str, request_
     )
 
 
-def create_key(account: str) -> None:
-    key = _call(pb.CreateApiKeyRequest(account_id=account))
+def create_key(account: str, name: str, expires: datetime | None, scopes: list[str]) -> None:
+    request = pb.CreateApiKeyRequest(account_id=account, name=name, scopes=scopes)
+    if expires:
+        request.expire_time.FromDatetime(expires)
+    key = _call(request)
     print(f"Key {key.key_id} is shown only this once:", file=sys.stderr)
     print(key.secret)
 

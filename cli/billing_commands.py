@@ -42,6 +42,10 @@ Moment = Annotated[
 ]
 RequestId = Annotated[str, typer.Option(help="Makes the command safe to repeat.")]
 Reason = Annotated[str, typer.Option(help="Goes into the ledger.")]
+Allowed = Annotated[
+    str | None,
+    typer.Option(metavar="NAME,...", help="The only ones that it may use. '' is all unrestricted."),
+]
 Format = Annotated[Literal["table", "json", "csv"], typer.Option("--format")]
 
 
@@ -53,6 +57,8 @@ def _terms(
     low_balance: DollarsOption = None,
     max_concurrent_calls: Annotated[int | None, typer.Option(min=0, max=2**31 - 1)] = None,
     artifact_quota_bytes: Annotated[int | None, typer.Option(min=0, max=2**62)] = None,
+    models: Allowed = None,
+    tools: Allowed = None,
 ) -> None:
     terms = {
         "credit_line_micros": credit_line,
@@ -63,7 +69,12 @@ def _terms(
     }
     from . import billing_calls
 
-    billing_calls.put_account(account, terms, is_new=context.info_name == "create")
+    access = {
+        kind: [name.strip() for name in names.split(",") if name.strip()]
+        for kind, names in (("models", models), ("tools", tools))
+        if names is not None
+    }
+    billing_calls.put_account(account, terms, access, is_new=context.info_name == "create")
 
 
 accounts.command("create", help="Create an account.")(_terms)
@@ -109,11 +120,18 @@ def refund(
 
 
 @keys.command("create")
-def create_key(account: Account) -> None:
+def create_key(
+    account: Account,
+    name: Annotated[str, typer.Option(help="Says what it is for.")] = "",
+    expires: Moment = None,
+    scope: Annotated[
+        list[str] | None, typer.Option(help="turns or billing. Repeatable. The default is both.")
+    ] = None,
+) -> None:
     """Print a new key. It is shown only this once."""
     from . import billing_calls
 
-    billing_calls.create_key(account)
+    billing_calls.create_key(account, name, expires, scope or [])
 
 
 @keys.command("list")
@@ -143,7 +161,7 @@ def set_limit(
     session: str | None = None,
     turn: str | None = None,
 ) -> None:
-    """Limit the account, or one workspace, user, session or turn of it."""
+    """Limit the account, or one workspace, user, session or turn of it. '*' is each one."""
     given = {"workspace": workspace, "user": user, "session": session, "turn": turn}
     scopes = [(scope, subject) for scope, subject in given.items() if subject is not None]
     if len(scopes) > 1:

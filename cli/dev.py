@@ -15,12 +15,12 @@ from ..contracts.errors import AlreadyExists
 from ..contracts.models import ProviderFailure
 from ..contracts.proxies import loopback_exemption
 from ..contracts.settings import Settings, load_settings
-from ..db import accounts
+from ..db import accounts, api_keys
 from ..db.database import Database
 from ..db.transaction import transaction
 from ..providers.catalog import Catalog
 from ..providers.keys import KeyRing
-from ..testing.stack import Stack, free_port, read_env, write_env
+from ..testing.stack import EMBEDDED, Stack, embedded_variables, free_port, read_env, write_env
 from .migration import prepare
 from .node import Node
 from .observability import configure_logging, exporting
@@ -31,6 +31,8 @@ DEV_CREDIT_MICROS = 100_000_000
 
 
 def run_everything(path: Path | None, data_dir: Path, with_worker: bool) -> None:
+    for name in embedded_variables(os.environ):
+        del os.environ[name]
     given = load_settings()
     # Python tools, and shells that load the `env` file, bring HTTP clients of their own.
     os.environ.update(loopback_exemption())
@@ -50,7 +52,7 @@ def run_everything(path: Path | None, data_dir: Path, with_worker: bool) -> None
     with Stack(data_dir) as stack:
         (data_dir / "env").unlink(missing_ok=True)
         kept = read_env(data_dir / "keys")
-        env = stack.start(usual_ports=True)
+        env = stack.start(usual_ports=True) | {EMBEDDED: stack.embedded_addresses}
         admin_key = kept.get("TURNGATE_ADMIN_KEY") or f"tg_admin_{secrets.token_urlsafe(24)}"
         env["TURNGATE_ADMIN_KEY"] = given.require("admin_key") if given.admin_key else admin_key
         if path:
@@ -91,7 +93,7 @@ def run_everything(path: Path | None, data_dir: Path, with_worker: bool) -> None
 
 async def _dev_key(database: Database, kept: str) -> str:
     """The key of a funded account, which stays the same from one start to the next."""
-    if await accounts.authenticate(database.pool, kept):
+    if await api_keys.authenticate(database.pool, kept):
         return kept
     with suppress(AlreadyExists):
         await accounts.create_account(database, DEV_ACCOUNT, {})
@@ -100,4 +102,4 @@ async def _dev_key(database: Database, kept: str) -> str:
         await accounts.move_money(
             tx, DEV_ACCOUNT, pb.BillingEvent(credit_granted=granted), DEV_CREDIT_MICROS
         )
-    return (await accounts.create_key(database.pool, DEV_ACCOUNT)).secret
+    return (await api_keys.create_key(database.pool, DEV_ACCOUNT)).secret

@@ -14,7 +14,7 @@ from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.service import RPCError
 
 from ..activities.runtime import Runtime, Runtimes
-from ..api.server import admin_key
+from ..api.server import admin_keys
 from ..artifacts.bucket import Bucket, StorageUnavailable
 from ..contracts.config import Config, load_config
 from ..contracts.errors import SetupError
@@ -81,7 +81,7 @@ async def _s3(settings: Settings) -> str:
 
 
 async def _admin_key(settings: Settings) -> str:
-    admin_key(settings)
+    admin_keys(settings)
     return "it is set"
 
 

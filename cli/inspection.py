@@ -96,7 +96,8 @@ async def _shown(reader: Reader, timeline: Timeline, step: int) -> list[str]:
     assert shown.view
     frozen = await read_frozen(reader, turn.id)
     items, _ = prompts.build(
-        await read_context(reader, turn.session_id, shown.start, shown.end), shown.view
+        await read_context(reader, turn.session_id, shown.start, shown.end, shown.skipped),
+        shown.view,
     )
     lines = [
         f"model: {shown.view.origin}",

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import signal
+import threading
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import uvloop
 
 from ..contracts.config import load_config
 from ..contracts.settings import Settings, load_settings
+from ..isolation.threads import BLOCKING_CALLS
 from .node import Node, Role, running
 from .observability import configure_logging, exporting, operations_endpoint
 
@@ -26,6 +28,7 @@ async def serve_until_stopped(
     on_ready: Callable[[Node], Awaitable[None]] | None = None,
 ) -> None:
     loop = asyncio.get_running_loop()
+    loop.set_default_executor(BLOCKING_CALLS)
     started: list[Node] = []
 
     async def readiness() -> dict[str, str]:
@@ -64,3 +67,7 @@ def serve(role: Role, path: Path | None) -> None:
         settings.require("admin_key")
     with exporting(settings, role):
         uvloop.run(serve_until_stopped(settings, path or settings.config, [role]))
+    # Python waits at exit for any thread that an operator's tool has started and left running.
+    last_resort = threading.Timer(_LAST_SECONDS, os._exit, [0])
+    last_resort.daemon = True
+    last_resort.start()

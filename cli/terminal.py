@@ -80,6 +80,14 @@ def describe(event: pb.Event) -> str:
             done = event.context_compacted
             how = "without a summary" if done.elided else f"on {done.trigger}"
             return f"compacted {how}: {done.tokens_before} to {done.tokens_after} tokens"
+        case "history_withheld":
+            withheld = event.history_withheld
+            return f"{len(withheld.positions)} earlier items are withheld ({withheld.reason})"
+        case "action_resolved":
+            resolved = event.action_resolved
+            by = f" by {one_line(resolved.resolved_by)}" if resolved.resolved_by else ""
+            key = f", with key {resolved.key_id}" if resolved.key_id else ""
+            return f"action {resolved.action_id} {resolved.outcome}{by}{key}"
         case "delegated":
             return f"delegated to {event.delegated.turn_id}"
     return ""

@@ -4,6 +4,7 @@ from ..contracts import pb
 from ..contracts.history import Image
 from .aio import AsyncClient, AsyncRun, AsyncSession
 from .connection import TurngateError
+from .handlers import idempotent
 from .sync import Client, Run, Session
 from .updates import TurnFailed, Update
 
@@ -18,5 +19,6 @@ __all__ = [
     "TurnFailed",
     "TurngateError",
     "Update",
+    "idempotent",
     "pb",
 ]

@@ -3,8 +3,8 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
-from typing import Self, TypedDict, TypeVar, Unpack
+from contextlib import AsyncExitStack, aclosing
+from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 import grpc
 from pydantic import BaseModel
@@ -13,15 +13,20 @@ from ..contracts import pb
 from ..contracts.history import Image
 from ..contracts.messages import FINAL_STATES
 from ..contracts.text import well_formed
+from .claims import claimed
 from .connection import Connection, TurngateError
 from .handlers import Function, Handlers, OnApproval, OnQuestion, caller_tool
 from .updates import Transcript, TurnFailed, Update
 
 Output = TypeVar("Output", bound=BaseModel)
 Input = str | Sequence[str | Image | pb.Part]
-# Someone else has answered, or the action has expired or been closed.
 _REFUSED_CONTENT = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)
-_TOO_LATE = (grpc.StatusCode.ALREADY_EXISTS, grpc.StatusCode.FAILED_PRECONDITION)
+# Someone else has claimed or answered the action, or it has expired or been closed.
+_SOMEONE_ELSES = (
+    grpc.StatusCode.ABORTED,
+    grpc.StatusCode.ALREADY_EXISTS,
+    grpc.StatusCode.FAILED_PRECONDITION,
+)
 
 
 class HandlerOptions(TypedDict, total=False):
@@ -29,6 +34,8 @@ class HandlerOptions(TypedDict, total=False):
     functions: Sequence[Function]
     on_approval: OnApproval
     on_question: OnQuestion
+    # How long after this process dies in a function the turn goes on without it. The default is 30.
+    lease_seconds: float
 
 
 class SessionOptions(HandlerOptions, total=False):
@@ -70,9 +77,8 @@ def _check(options: Mapping[str, object], kind: type) -> None:
 
 
 def _handlers(options: HandlerOptions) -> Handlers:
-    return Handlers(
-        options.get("functions", ()), options.get("on_approval"), options.get("on_question")
-    )
+    given: dict[str, Any] = dict(options)
+    return Handlers(**{name: given[name] for name in HandlerOptions.__annotations__.keys() & given})
 
 
 class AsyncClient(Connection):
@@ -211,13 +217,19 @@ class AsyncRun:
                 await self._answer(action)
 
     async def _answer(self, action: pb.Action) -> None:
-        request = await self._handlers.answer(action)
-        self._handled.add(action.id)
+        handlers = self._handlers
         try:
-            if request:
-                await self._resolve(request)
+            async with AsyncExitStack() as stack:
+                if handlers.runs(action):
+                    claim = claimed(self._client, action, handlers.lease_seconds)
+                    await stack.enter_async_context(claim)
+                request = await handlers.answer(action)
+                self._handled.add(action.id)
+                if request:
+                    await self._resolve(request)
         except TurngateError as error:
-            if error.code not in _TOO_LATE:
+            # If another's claim on an idempotent call lapses, an event brings us back here.
+            if error.code not in _SOMEONE_ELSES:
                 raise
 
     async def _resolve(self, request: pb.ResolveActionRequest) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 from ..contracts import limits, pb
@@ -25,12 +26,22 @@ def _signature(function: Function) -> Signature:
         raise TypeError(f"{name_of(function)} cannot be a tool: {error}") from None
 
 
+class _Idempotent(partial[Any]):
+    """The same function, with a mark."""
+
+
+def idempotent(function: Function) -> Function:
+    """Declare that a function may run twice. If its process dies in a call, another runs it again."""
+    return _Idempotent(function)
+
+
 def caller_tool(function: Function) -> pb.CallerTool:
     signature = _signature(function)
     return pb.CallerTool(
         name=name_of(function),
         description=signature.description,
         parameters_json=json.dumps(signature.parameters),
+        idempotent=isinstance(function, _Idempotent),
     )
 
 
@@ -48,21 +59,28 @@ class Handlers:
         functions: Sequence[Function] = (),
         on_approval: OnApproval | None = None,
         on_question: OnQuestion | None = None,
+        lease_seconds: float = 30,
     ) -> None:
         """Raises TypeError for a function that cannot be a tool."""
         self._signatures = {name_of(function): _signature(function) for function in functions}
         self.on_approval = on_approval
         self.on_question = on_question
+        self.lease_seconds = lease_seconds
 
     def __bool__(self) -> bool:
         return bool(self._signatures or self.on_approval or self.on_question)
 
+    def runs(self, action: pb.Action) -> bool:
+        """Whether the action is a call of one of the functions."""
+        return action.kind == pb.ACTION_KIND_CALLER_TOOL and action.call.name in self._signatures
+
     async def answer(self, action: pb.Action) -> pb.ResolveActionRequest | None:
         """None leaves the action for someone else."""
         request = pb.ResolveActionRequest(action_id=action.id)
-        signature = self._signatures.get(action.call.name)
-        if action.kind == pb.ACTION_KIND_CALLER_TOOL and signature:
-            request.tool_result.CopyFrom(await _run(signature, action.call))
+        if self.runs(action):
+            request.tool_result.CopyFrom(
+                await _run(self._signatures[action.call.name], action.call)
+            )
         elif action.kind == pb.ACTION_KIND_APPROVAL and self.on_approval:
             decision = await _call(self.on_approval, action)
             is_full = isinstance(decision, pb.Approval)

@@ -53,7 +53,7 @@ class ProviderConfig(Section):
     base_url: Url
     """Up to and including the version, such as `https://api.openai.com/v1`."""
     dialect: Dialect | None = None
-    """Whose server this is. Vendors' own hosts are recognised; others are `generic`."""
+    """Whose server this is. Vendors' own hosts and Ollama's port are recognised; others are `generic`."""
     catalog: str | None = None
     """The provider's id in genai-prices, where `base_url` does not tell."""
     api_key_env: Names = []
@@ -142,7 +142,7 @@ class OpenModelProfile(Section):
     thinking: bool = True
     """False switches the model's thinking off."""
     learn_context_window: bool = False
-    """Ask the server for the window."""
+    """Ask the server for the window. Ollama is always asked."""
 
 
 class ModelConfig(Section):
@@ -168,6 +168,8 @@ class ModelConfig(Section):
     """Prices by service tier."""
     externally_billed: bool = False
     """Record its calls without debiting them."""
+    restricted: bool | None = None
+    """Only accounts whose access names it may use it. The default is `externally_billed`."""
     counts_toward_token_limits: bool = True
     """Whether token limits see its calls."""
     provider_tools: dict[str, dict[str, Any]] = {}
@@ -195,12 +197,17 @@ class ToolRules(Section):
     """Shown in events."""
 
 
-class PythonToolConfig(ToolRules):
+class ToolSource(ToolRules):
+    restricted: bool = False
+    """Only accounts whose access names it may use it."""
+
+
+class PythonToolConfig(ToolSource):
     function: ImportPath
     """`module:name` of a typed function. Modules beside the file can be imported."""
 
 
-class McpConfig(ToolRules):
+class McpConfig(ToolSource):
     command: list[str] = []
     """Starts a stdio server for each session."""
     url: Url | None = None
@@ -220,7 +227,7 @@ class McpConfig(ToolRules):
     idle_seconds: Seconds = 600
     """A session's connection is closed after this long unused."""
     max_connections: PositiveInt = 100
-    """On one worker. At the limit, the connection that has been idle longest is closed."""
+    """On one worker. One account can use nine tenths. At the limit an idle one is closed, or a turn waits."""
     tools: dict[str, ToolRules] = {}
     """Rules for single tools, over the server's."""
 
@@ -245,8 +252,8 @@ class SinkConfig(Section):
     """Receives one CloudEvent a request."""
     topic: Literal["billing", "turns"] = "billing"
     """Billing events, or turn endings and pending actions."""
-    secret_env: str
-    """The variable that holds the Standard Webhooks signing secret (`whsec_...`)."""
+    secret_env: Annotated[Names, Field(min_length=1)]
+    """The variable with the Standard Webhooks secret (`whsec_...`). With two, each signs every request."""
     bearer_token_env: str | None = None
     """The variable that holds a token for the receiver."""
     timeout_seconds: Seconds = 15
@@ -304,7 +311,9 @@ class LimitsConfig(Section):
     requests_per_second: PositiveInt = 2_000
     """For each account, on each API process."""
     attempts: PositiveInt = 2_000
-    """Attempts that one worker runs at once."""
+    """Attempts that one worker runs at once. One account can have nine tenths."""
+    context_bytes: PositiveInt = 128 * 2**20
+    """Of agents, history and images that one worker's attempts have loaded. One account can have half."""
 
 
 class Config(Section):

@@ -8,6 +8,10 @@ class SetupError(Exception):
     """Configuration or a dependency is wrong. The message is one line for the operator."""
 
 
+class TooCostly(Exception):
+    """Work on a tenant's input was stopped at its limit of time or memory."""
+
+
 class Refusal(Exception):
     """A request that will not be served. `status` names its gRPC status code."""
 
@@ -36,6 +40,10 @@ class AlreadyExists(Refusal):
 
 class WrongState(Refusal):
     status = "FAILED_PRECONDITION"
+
+
+class Claimed(Refusal):
+    status = "ABORTED"
 
 
 class OverLimit(Refusal):

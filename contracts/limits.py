@@ -4,6 +4,8 @@ KIB = 1024
 MIB = 1024 * KIB
 
 REQUEST_BYTES = 40 * MIB
+# Set fields and list entries at any depth. Each takes far more memory than its bytes on the wire.
+REQUEST_FIELDS = 50_000
 EVENT_BYTES = MIB
 PAGE_BYTES = 3 * MIB
 # The text of one input or one model response, which must fit in an event.
@@ -19,13 +21,27 @@ PARTS = 100
 TOOLS = 128
 CALLS_PER_STEP = 128
 SCHEMA_DEPTH = 32
+# JSON objects in all the schemas of one request.
+SCHEMA_OBJECTS = 10_000
+# CPU time for checking those schemas, for one value against a schema, and for one image.
+SCHEMA_CHECK_SECONDS = 20
+VALIDATION_SECONDS = 5
+IMAGE_SECONDS = 30
+# The text of all the steering that waits for one turn, and of all input since the last answer.
+STEERING_BYTES = 4 * MIB
+UNANSWERED_BYTES = 16 * MIB
 LABELS = 64
 NAME_BYTES = 256
 REASON_BYTES = KIB
 STEPS = 10_000
 FALLBACK_MODELS = 4
+SUB_AGENTS = 1_000
 DELEGATION_DEPTH = 4
 OPEN_DELEGATES = 16
+# Under one root turn, at all levels: those that have not ended, and all that there have been.
+OPEN_DELEGATES_IN_TREE = 64
+DELEGATES_IN_TREE = 1_000
+LEASE_SECONDS = 3_600
 NOTES = 200
 NOTE_BYTES = 16 * KIB
 MICROS = 10**17

@@ -166,5 +166,19 @@ class ProviderFailure(Exception):
         self.parameter = ""
         # The error is not known as an overflow, but hints at the prompt's size or names no cause.
         self.may_be_overflow = False
+        self.status: int | None = None
+        # What had arrived by then, and whether our own deadline ended it.
+        self.output_bytes = 0
+        self.uses: Mapping[str, int] = {}
+        self.is_past_deadline = False
         self.report: Report | None = None
         self.prompt_usage: Usage | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that it can be raised in a helper process."""
+        return ProviderFailure, (self.kind, self.message), self.__dict__
+
+    @property
+    def is_about_content(self) -> bool:
+        """Whether the request or the model's output is at fault, and not the provider or our key."""
+        return self.kind in (FailureClass.REJECTED, FailureClass.OVERFLOW, FailureClass.MALFORMED)

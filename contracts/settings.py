@@ -24,6 +24,8 @@ class Settings(BaseSettings):
     """Where a process serves `/metrics`, `/readyz` and `/healthz` over HTTP."""
     admin_key: SecretStr | None = None
     """The admin key, of 16 characters or more. The API does not start without it."""
+    previous_admin_key: SecretStr | None = None
+    """A second admin key that the API accepts, while clients change over to the first."""
     tls_cert_file: FilePath | None = None
     """The API's certificate chain. With its key, it turns TLS on."""
     tls_key_file: FilePath | None = None

@@ -104,6 +104,8 @@ class Receipt:
     # In the last three states: the action or child turn that it waits for, and for how long.
     waits_for: str = ""
     deadline: datetime | None = None
+    # Of a caller's tool: it may run again after a claim on it has lapsed.
+    idempotent: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +115,19 @@ class PendingInput:
     priority: Priority = "next"
     # It made this turn, and is cancelled with it. Other input moves on to the next turn.
     own: bool = False
+    text_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    """For the least that must be withheld, once the provider has taken a prompt without some items."""
+
+    withheld: tuple[int, ...]
+    # The whole prompt has been rejected again since, so the fault was not a passing one.
+    is_confirmed: bool = False
+    # Groups of those items that have yet to be tried in the prompt, and how many have been.
+    untried: tuple[tuple[int, ...], ...] = ()
+    probes: int = 0
 
 
 @dataclass(slots=True)
@@ -128,10 +143,29 @@ class Retries:
     overflow_guess: Literal["", "open", "wrong"] = ""
     # How much of the prompt is withheld, because the provider rejected all of it.
     caution: int = 0
-    summary_failures: int = 0
-    summary_shrinks: int = 0
+    search: Search | None = None
     # After a lowered output cap cut the answer off, the least cap worth another try.
     least_output_tokens: int = 0
+
+
+@dataclass(slots=True)
+class SummaryTries:
+    """How the search for one compaction's summary stands."""
+
+    # Which of the models that could write it is being asked, and what has gone wrong with that one.
+    model_index: int = 0
+    failures: int = 0
+    resends: int = 0
+    shrinks: int = 0
+    # A long transcript is summarised in parts: the bytes that are done, and their summary.
+    done_bytes: int = 0
+    so_far: str = ""
+    # The beginning of a summary that reached its output cap, and how often that has happened.
+    draft: str = ""
+    continuations: int = 0
+    is_truncated: bool = False
+    # If the turn's own model failed with an error: the ending that this would give the turn.
+    fault: End | None = None
 
 
 @dataclass(slots=True)
@@ -144,7 +178,8 @@ class Progress:
     calling: Purpose | None = None
     compaction: Trigger | None = None
     just_compacted: bool = False
-    # A compaction was put off because its provider was failing.
+    summary: SummaryTries = field(default_factory=SummaryTries)
+    # No summary could be had, so the next is not asked for until the context no longer fits.
     missed_summary: bool = False
     just_slept: bool = False
     steps: int = 0
@@ -154,8 +189,14 @@ class Progress:
     backoff: Wait | None = None
     # Since when admission has been refusing it, and why.
     refused: tuple[WaitReason, datetime] | None = None
+    # The micros and tokens that it waits to hold, which later calls must leave free.
+    wanted_hold: tuple[int, int] = (0, 0)
     admitted: bool = False
+    # Attempts lost in a row: those that were this account's doing, and all.
     lost_attempts: int = 0
+    interruptions: int = 0
+    # Someone other than the turn's user has steered it, so that user's notes are closed to it.
+    has_other_user: bool = False
     nudged: bool = False
     loosen_sampling: bool = False
     repairs: int = 0
@@ -175,6 +216,10 @@ class Progress:
     def is_steered(self) -> bool:
         return any(pending.priority != "later" for pending in self.inbox)
 
+    def forget_losses(self) -> None:
+        """The turn has got further, so whatever ended its earlier attempts did not recur."""
+        self.lost_attempts = self.interruptions = 0
+
 
 @dataclass(slots=True)
 class ContextState:
@@ -191,6 +236,14 @@ class ContextState:
     # The last prompt that a provider took: its model's origin, and its expected tokens.
     accepted: tuple[str, int] = ("", 0)
     has_stored_output: bool = False
+    # Turns in a row that failed because the context was too long and its summary met an error.
+    failed_summaries: int = 0
+    # The input since the last step: its first position, and the bytes of its text.
+    unanswered: tuple[int, int] = (0, 0)
+    # The first and last positions of unanswered input that is too large to be loaded again.
+    skipped: list[tuple[int, int]] = field(default_factory=list)
+    # Where an agent has more tools than a request can offer: those that the model has asked for.
+    loaded_tools: list[str] = field(default_factory=list)
     # For each MCP server, the connection that holds the session's state.
     connections: dict[str, str] = field(default_factory=dict)
     # Where there are several servers: whose tool each name is, also while that server is down.

@@ -1,38 +1,31 @@
-"""Accounts, their keys, and money that an operator moves."""
+"""Accounts, and money that an operator moves."""
 
-import hashlib
-import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
-from decimal import Decimal
 from functools import partial
 
 import asyncpg
 
 from ..contracts import limits, pb
 from ..contracts.errors import AlreadyExists, Invalid, NotFound, WrongState
-from ..contracts.ids import new_id
+from ..rules.access import Access
 from ..rules.pricing import plain
 from . import ledger
 from .database import Database, Reader
 from .transaction import Transaction
 from .waiters import wake_account
 
-_TERMS = [field.name for field in pb.AccountTerms.DESCRIPTOR.fields]
-
-
-@dataclass(frozen=True, slots=True)
-class Tenant:
-    """An account as its key's request finds it."""
-
-    account_id: str
-    markup_percent: Decimal
-    has_funds: bool
+# The terms that are columns of `accounts`.
+_TERMS = [field.name for field in pb.AccountTerms.DESCRIPTOR.fields if field.name != "access"]
+_SELECT = f"""
+    SELECT id, balance_micros, held_micros, artifact_bytes, {", ".join(_TERMS)}, models, tools
+    FROM accounts LEFT JOIN account_access ON account_id = id"""
 
 
 def _message(row: asyncpg.Record) -> pb.Account:
     terms = {name: row[name] for name in _TERMS}
     terms["markup_percent"] = plain(row["markup_percent"])
+    if row["models"] or row["tools"]:
+        terms["access"] = pb.Access(models=row["models"], tools=row["tools"])
     return pb.Account(
         id=row["id"],
         balance_micros=row["balance_micros"],
@@ -43,22 +36,34 @@ def _message(row: asyncpg.Record) -> pb.Account:
 
 
 async def get_account(reader: Reader, account_id: str) -> pb.Account:
-    if row := await reader.fetchrow("SELECT * FROM accounts WHERE id = $1", account_id):
+    if row := await reader.fetchrow(f"{_SELECT} WHERE id = $1", account_id):
         return _message(row)
     raise NotFound("account", account_id)
 
 
 async def list_accounts(reader: Reader, after: str, count: int) -> list[pb.Account]:
-    query = "SELECT * FROM accounts WHERE id > $1 ORDER BY id LIMIT $2"
+    query = f"{_SELECT} WHERE id > $1 ORDER BY id LIMIT $2"
     return [_message(row) for row in await reader.fetch(query, after, count)]
 
 
 async def _set_terms(reader: Reader, account_id: str, terms: Mapping[str, object]) -> pb.Account:
     changes = ", ".join(f"{name} = coalesce(${n}, {name})" for n, name in enumerate(_TERMS, 2))
-    query = f"UPDATE accounts SET {changes} WHERE id = $1 RETURNING *"
-    if row := await reader.fetchrow(query, account_id, *map(terms.get, _TERMS)):
-        return _message(row)
-    raise NotFound("account", account_id)
+    query = f"UPDATE accounts SET {changes} WHERE id = $1"
+    await reader.execute(query, account_id, *map(terms.get, _TERMS))
+    if isinstance(access := terms.get("access"), Access):
+        await reader.execute(
+            """INSERT INTO account_access (account_id, models, tools)
+               SELECT id, $2, $3 FROM accounts WHERE id = $1
+               ON CONFLICT (account_id) DO UPDATE SET models = $2, tools = $3""",
+            *(account_id, access.models, access.tools),
+        )
+    return await get_account(reader, account_id)
+
+
+async def read_access(reader: Reader, account_id: str) -> Access:
+    query = "SELECT models, tools FROM account_access WHERE account_id = $1"
+    row = await reader.fetchrow(query, account_id)
+    return Access(tuple(row["models"]), tuple(row["tools"])) if row else Access()
 
 
 async def create_account(
@@ -116,45 +121,3 @@ async def refundable(tx: Transaction, account_id: str, call_id: str) -> int:
     if left is None:
         raise NotFound("model call", call_id)
     return int(left)
-
-
-def _hash(secret: str) -> bytes:
-    """Keys are long and random, so a slow hash would add nothing."""
-    return hashlib.sha256(secret.encode()).digest()
-
-
-async def create_key(reader: Reader, account_id: str) -> pb.CreateApiKeyResponse:
-    key = pb.CreateApiKeyResponse(key_id=new_id("key"), secret=f"tg_{secrets.token_urlsafe(32)}")
-    if not await reader.fetchval(
-        "INSERT INTO api_keys SELECT $1, id, $3 FROM accounts WHERE id = $2 RETURNING true",
-        *(key.key_id, account_id, _hash(key.secret)),
-    ):
-        raise NotFound("account", account_id)
-    return key
-
-
-async def list_keys(reader: Reader, account_id: str, after: str, count: int) -> list[pb.ApiKey]:
-    rows = await reader.fetch(
-        """SELECT id, create_time, revoke_time FROM api_keys WHERE account_id = $1 AND id > $2
-           ORDER BY id LIMIT $3""",
-        *(account_id, after, count),
-    )
-    return [pb.ApiKey(**row) for row in rows]
-
-
-async def revoke_key(reader: Reader, key_id: str) -> None:
-    if not await reader.fetchval(
-        "UPDATE api_keys SET revoke_time = coalesce(revoke_time, now()) WHERE id = $1 RETURNING true",
-        key_id,
-    ):
-        raise NotFound("key", key_id)
-
-
-async def authenticate(reader: Reader, secret: str) -> Tenant | None:
-    row = await reader.fetchrow(
-        """SELECT a.id, markup_percent, balance_micros + credit_line_micros > 0
-           FROM api_keys k JOIN accounts a ON a.id = k.account_id
-           WHERE secret_sha256 = $1 AND revoke_time IS NULL""",
-        _hash(secret),
-    )
-    return Tenant(*row) if row else None

@@ -1,11 +1,9 @@
 """Admitting a model call: take a hold, or park the turn under the lock that found the shortage."""
 
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 from fractions import Fraction
 from functools import partial
-
-from asyncpg import Record
 
 from ..contracts import pb, telemetry
 from ..contracts.config import ProviderConfig, TurnsConfig
@@ -14,9 +12,9 @@ from ..contracts.models import Model
 from ..contracts.money import Bound, Usage
 from ..contracts.turns import Purpose, WaitReason
 from ..rules import admission, pricing
-from ..rules.admission import Grant, Meter, Shortage
+from ..rules.admission import Budget, Grant, Meter, Shortage
 from ..rules.prompts import View
-from . import ledger, limits, waiters
+from . import ledger, limits, lines, waiters
 from .advance import settle
 from .rows import Json, TurnRow
 from .settlement import TERMS, ModelCall, Terms
@@ -27,12 +25,14 @@ _LEASE_MARGIN_SECONDS = 300
 
 # After waiting for the lock, only the locked row is read anew. Its version then differs from the
 # subquery's if a limit has been set that the statement cannot see.
-_HAS_ROOM = """
+_HAS_ROOM = f"""
     SELECT FROM accounts WHERE id = $1
         AND (limits_version = 0 OR limits_version = (
             SELECT limits_version FROM accounts WHERE id = $1 AND NOT EXISTS (
                 SELECT FROM unnest($3::text[], $4::text[]) AS w (scope, subject)
-                JOIN limits USING (scope, subject) WHERE account_id = $1)))
+                JOIN limits l ON l.scope = w.scope AND l.subject IN (w.subject, '{limits.EACH}')
+                WHERE account_id = $1)))
+        AND contended_until <= now()
         AND balance_micros + credit_line_micros - held_micros >= $2
         AND (max_concurrent_calls = 0 OR open_calls < max_concurrent_calls)
     FOR NO KEY UPDATE"""
@@ -60,6 +60,7 @@ class Shown:
     view: View | None = None
     tools: tuple[str, ...] = ()
     server_instruction_bytes: int = 0
+    skipped: tuple[tuple[int, int], ...] = ()
 
 
 SHOWN = Json[Shown](Shown)
@@ -82,6 +83,8 @@ class Ask:
 class Admitted:
     call: ModelCall
     output_tokens: int
+    # The most tokens that its prompt can have.
+    bound_tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,29 +92,23 @@ class _Refused:
     reason: WaitReason
     line: str
     detail: str
-    resets: datetime | None = None
-    limit_id: str = ""
+    # The budget that stands in the way, if it is one.
+    budget: Budget | None = None
+    wanted: Grant = admission.NO_GRANT
 
 
 async def admit(tx: Transaction, turn: TurnRow, ask: Ask, config: TurnsConfig) -> Admitted | None:
     """Open the turn's next call. Otherwise the turn waits, or has waited too long and ends."""
     progress, session = turn.progress, tx.session_of(turn)
-    old_line = turn.wait_line
     least = max(admission.LEAST_OUTPUT_TOKENS, progress.retries.least_output_tokens)
     verdict = _assume_room(tx, turn, ask) or await _decide(tx, turn, ask, least, slots=1)
     if isinstance(verdict, _Refused):
         await _refuse(tx, turn, verdict, config)
-        # A place that this turn was woken for and cannot use goes to the next in line.
-        if old_line and waiters.is_for_holds(old_line) and verdict.line != old_line:
-            wake_next = partial(
-                waiters.wake_next_for_holds, tx.database, turn.account_id, [old_line]
-            )
-            tx.after_commit(wake_next)
         return None
     admitted = await _hold(tx, turn, ask, verdict)
     session.open_call_id, session.delta_count = admitted.call.id, 0
     progress.calling, progress.refused, progress.admitted = ask.purpose, None, True
-    turn.wait_line = None
+    lines.leave_line(tx, turn)
     return admitted
 
 
@@ -147,15 +144,25 @@ async def _decide(
     if cap := ask.provider.max_concurrent_calls:
         contenders, in_use = await waiters.lock_provider(tx.connection, provider, turn.account_id)
         free_slots = cap - in_use
-        has_slot = admission.has_slot(turn.account_id, contenders, free_slots - slots + 1)
+        kept_free = slots - 1 + await lines.is_behind_for_provider(tx, turn, provider)
+        has_slot = admission.has_slot(turn.account_id, contenders, free_slots - kept_free)
     [account] = await tx.connection.fetch(
-        "SELECT * FROM accounts WHERE id = $1 FOR NO KEY UPDATE", turn.account_id
+        """SELECT id, balance_micros, credit_line_micros, held_micros, limits_version, open_calls,
+               max_concurrent_calls, contended_until > now() AS is_contended
+           FROM accounts WHERE id = $1 FOR NO KEY UPDATE""",
+        turn.account_id,
     )
-    verdict = await _within_budget(tx, turn, account, ask, least, spare=slots > 1)
+    budgets = await limits.budgets_of(tx, turn, account, tx.now.date())
+    if ahead := await lines.first_in_line(tx, turn) if account["is_contended"] else None:
+        budgets = [admission.with_room_for(ahead, budget) for budget in budgets]
+    if slots > 1:
+        budgets = [admission.with_spare_room(budget) for budget in budgets]
+    verdict = _within_budgets(budgets, _needs(turn, ask), ask.max_output_tokens, least)
     account_cap = account["max_concurrent_calls"]
-    if isinstance(verdict, Grant) and account_cap and account["open_calls"] + slots > account_cap:
+    is_at_cap = account_cap and account["open_calls"] + slots + bool(ahead) > account_cap
+    if isinstance(verdict, Grant) and is_at_cap:
         detail = f"one of the account's {account_cap} concurrent model calls"
-        verdict = _Refused(WaitReason.CAPACITY, waiters.holds_line(), detail)
+        verdict = _Refused(WaitReason.CAPACITY, waiters.holds_line(), detail, wanted=verdict)
     elif isinstance(verdict, Grant) and not has_slot:
         detail = f"one of provider {provider}'s {cap} concurrent model calls"
         verdict = _Refused(WaitReason.CAPACITY, waiters.provider_line(provider), detail)
@@ -164,23 +171,20 @@ async def _decide(
     return verdict
 
 
-async def _within_budget(
-    tx: Transaction, turn: TurnRow, account: Record, ask: Ask, least: int, *, spare: bool
+def _within_budgets(
+    budgets: list[Budget], needs: dict[Meter, pricing.WorstCase], most: int, least: int
 ) -> Grant | _Refused:
-    budgets = await limits.budgets_of(tx, turn, account, tx.now.date())
-    if spare:
-        budgets = [admission.with_spare_room(budget) for budget in budgets]
-    verdict = admission.admit(budgets, _needs(turn, ask), ask.max_output_tokens, least)
+    verdict = admission.admit(budgets, needs, most, least)
     if not isinstance(verdict, Shortage):
         return verdict
     budget = verdict.budget
     if verdict.only_held:
         detail = f"calls in flight to release {budget.name}"
         line = waiters.holds_line(budget.scope, budget.subject)
-        return _Refused(WaitReason.BUDGET, line, detail, budget.resets)
+        return _Refused(WaitReason.BUDGET, line, detail, budget, verdict.wanted)
     unit = "micros" if budget.meter == "cost" else budget.meter
     detail = f"{budget.name}, short of {unit} by {verdict.lacking}"
-    return _Refused(WaitReason.BUDGET, waiters.BUDGET, detail, budget.resets, budget.limit_id)
+    return _Refused(WaitReason.BUDGET, waiters.BUDGET, detail, budget)
 
 
 async def _hold(tx: Transaction, turn: TurnRow, ask: Ask, grant: Grant) -> Admitted:
@@ -205,7 +209,7 @@ async def _hold(tx: Transaction, turn: TurnRow, ask: Ask, grant: Grant) -> Admit
         *(TERMS.dump(call.terms), SHOWN.dump(ask.shown), grant.hold_micros, grant.hold_tokens),
         *(call.day, call.after_sequence, tx.now, expires, not turn.progress.admitted),
     )
-    return Admitted(call, grant.output_tokens)
+    return Admitted(call, grant.output_tokens, ask.bound.prompt_tokens)
 
 
 async def _refuse(tx: Transaction, turn: TurnRow, refused: _Refused, config: TurnsConfig) -> None:
@@ -218,17 +222,20 @@ async def _refuse(tx: Transaction, turn: TurnRow, refused: _Refused, config: Tur
             "UPDATE accounts SET contended_until = $2 WHERE id = $1",
             *(turn.account_id, tx.now + admission.LONGEST_RECHECK),
         )
-    if refused.limit_id and (
-        limit := await limits.mark_reached(
-            tx.connection, turn.account_id, refused.limit_id, tx.now.date()
-        )
-    ):
-        reached = pb.LimitReached(limit=limit, turn_id=turn.id)
-        await ledger.post(tx, turn.account_id, pb.BillingEvent(limit_reached=reached))
-    elif refused.line == waiters.BUDGET and not refused.limit_id:
-        await ledger.note_shortage(tx, turn.account_id)
-    turn.wait_line = refused.line
+    budget, wanted = refused.budget, refused.wanted
+    if budget and refused.line == waiters.BUDGET:
+        await _report_shortage(tx, turn, budget)
+    lines.join_line(tx, turn, refused.line, (wanted.hold_micros, wanted.hold_tokens))
+    resets = budget.resets if budget else None
     outcome = admission.wait_or_give_up(
-        refused.reason, refused.detail, progress.refused[1], tx.now, refused.resets, config
+        refused.reason, refused.detail, progress.refused[1], tx.now, resets, config
     )
     await settle(tx, turn, outcome)
+
+
+async def _report_shortage(tx: Transaction, turn: TurnRow, budget: Budget) -> None:
+    if not budget.limit_id:
+        await ledger.note_shortage(tx, turn.account_id)
+    elif limit := await limits.mark_reached(tx.connection, turn.account_id, budget, tx.now.date()):
+        reached = pb.LimitReached(limit=limit, turn_id=turn.id)
+        await ledger.post(tx, turn.account_id, pb.BillingEvent(limit_reached=reached))

@@ -2,11 +2,14 @@
 
 from datetime import timedelta
 
+from ..contracts import pb
 from ..contracts.turns import End, Receipt, State, Wait, WaitReason
 from ..rules.moves import EndWaits, TakeInput, Work, next_move
+from ..rules.tools import OUTCOME_UNKNOWN
 from .endings import cancel, end_turn, release
 from .history import take_input
-from .receipts import close_action, finish_call
+from .lines import leave_line
+from .receipts import close_action, finish_call, finish_unknown
 from .rows import TurnRow
 from .transaction import Transaction
 
@@ -51,16 +54,18 @@ def park(tx: Transaction, turn: TurnRow, wait: Wait) -> None:
     tx.move(turn, State.WAITING)
     turn.wait_reason, turn.wait_until, turn.wait_detail = wait.reason, wait.until, wait.detail
     if wait.reason not in (WaitReason.BUDGET, WaitReason.CAPACITY):
-        turn.wait_line = None
+        leave_line(tx, turn)
 
 
 async def _end_wait(tx: Transaction, turn: TurnRow, receipt: Receipt) -> None:
     if receipt.state == "delegate":
         await cancel(tx, await tx.turn(receipt.waits_for), "it did not end in time")
     elif receipt.state == "action":
-        await close_action(tx, turn, receipt, "expired")
-        result = "This expired before anyone answered it. Nothing was done."
-        finish_call(tx, turn, receipt.call_id, result, is_error=True)
+        if await close_action(tx, turn, receipt, pb.ActionResolved(outcome="expired")):
+            finish_unknown(tx, turn, receipt.call_id, f"It timed out. {OUTCOME_UNKNOWN}")
+        else:
+            result = "This expired before anyone answered it. Nothing was done."
+            finish_call(tx, turn, receipt.call_id, result, is_error=True)
     else:
         is_early = receipt.deadline and receipt.deadline > tx.now
         finish_call(tx, turn, receipt.call_id, "Woken by new input." if is_early else "Slept.")

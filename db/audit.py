@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from ..contracts import pb
 from ..contracts.history import Step, ToolOutput
 from ..contracts.messages import FINAL_STATES
-from .database import Connection, Database, Reader
+from .database import Database, Reader
+from .pool import Connection
 from .rows import ITEM, PROGRESS
 
 _LONG = 24 * 3600

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import structlog
 
+from ..isolation.shares import SERVICE, working_for
+
 T = TypeVar("T")
 log = structlog.get_logger()
 
@@ -21,7 +23,9 @@ class Background:
         self._expected = expected
 
     def spawn(self, name: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.create_task(work, name=name)
+        """The task may serve many accounts, so it does not wait for the share of the current one."""
+        with working_for(SERVICE):
+            task = asyncio.create_task(work, name=name)
         self._tasks.add(task)
         task.add_done_callback(self._finished)
         return task

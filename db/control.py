@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from datetime import timedelta
 
-from ..contracts import pb
+from ..contracts import limits, pb
 from ..contracts.errors import OverLimit, WrongState
 from ..contracts.history import UserMessage
 from ..contracts.turns import (
@@ -18,6 +18,7 @@ from ..contracts.turns import (
     Wait,
     WaitReason,
 )
+from ..rules.sizes import text_bytes
 from . import endings
 from .advance import park
 from .database import Database
@@ -59,7 +60,8 @@ async def start_turn(
     if busy and if_busy == pb.IF_BUSY_STEER:
         turn = busy
         await freeze_with_input(tx, session.id, message.input_id, frozen)
-        await _steer(tx, turn, PendingInput(message.input_id, message.user, priority), order)
+        pending = PendingInput(message.input_id, message.user, priority, False, text_bytes(message))
+        await _steer(tx, turn, pending, order)
     else:
         if len(session.queue) >= order.max_waiting:
             raise OverLimit(f"session {session.id} already has {order.max_waiting} turns queued")
@@ -68,8 +70,12 @@ async def start_turn(
         if busy and not interrupts and not busy.attempt_open:
             _check_soon(tx, busy)
         progress = Progress(
-            inbox=[*carried, PendingInput(message.input_id, message.user, own=True)]
+            inbox=[
+                *carried,
+                PendingInput(message.input_id, message.user, "next", True, text_bytes(message)),
+            ]
         )
+        _check_waiting_text(progress)
         turn = await add_turn(tx, session, frozen, progress, message.user, first_in_line=interrupts)
         await start_next(tx, session)
         if max_cost_micros is not None:
@@ -113,6 +119,7 @@ async def _steer(tx: Transaction, turn: TurnRow, pending: PendingInput, order: O
     if len(turn.progress.inbox) >= order.max_waiting:
         raise OverLimit(f"turn {turn.id} already has {order.max_waiting} inputs waiting")
     turn.progress.inbox.append(pending)
+    _check_waiting_text(turn.progress)
     if (
         pending.priority == "now"
         and turn.progress.calling == "step"
@@ -121,6 +128,12 @@ async def _steer(tx: Transaction, turn: TurnRow, pending: PendingInput, order: O
         await endings.supersede(tx, turn, "steered", "cut", keep_text=True)
     if pending.priority != "later":
         tx.wake(turn)
+
+
+def _check_waiting_text(progress: Progress) -> None:
+    """A turn takes all of its waiting input at once."""
+    if sum(pending.text_bytes for pending in progress.inbox) > limits.STEERING_BYTES:
+        raise OverLimit(f"more than {limits.STEERING_BYTES} bytes of input would wait for one turn")
 
 
 async def request_compaction(tx: Transaction, order: Order) -> Result:

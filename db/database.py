@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import asyncpg
 
@@ -11,16 +11,12 @@ from ..contracts.settings import Settings
 from .background import Background
 from .connector import Connector
 from .notifications import Notifications
+from .pool import Connection, Pool
 from .rows import Wake
 
-if TYPE_CHECKING:
-    Connection: TypeAlias = asyncpg.pool.PoolConnectionProxy[asyncpg.Record]
-    Pool: TypeAlias = asyncpg.Pool[asyncpg.Record]
-else:
-    Connection, Pool = asyncpg.pool.PoolConnectionProxy, asyncpg.Pool
 Reader: TypeAlias = Connection | Pool
 
-REVISION = "0001"
+REVISION = "0002"
 # Errors after which the same transaction may succeed.
 OUTAGES: tuple[type[Exception], ...] = (
     OSError,
@@ -101,9 +97,9 @@ async def open_database(settings: Settings) -> AsyncIterator[Database]:
             command_timeout=30,
             reset=_keep_state,
         )
-    database = Database(pool, direct)
+    database = Database(Pool(pool), direct)
     try:
-        await _require_schema(pool)
+        await _require_schema(database.pool)
         yield database
     finally:
         await database.background.close(grace_seconds=1)

@@ -13,6 +13,16 @@ from .rows import TurnRow
 from .transaction import Transaction
 
 
+async def count_delegates(tx: Transaction, turn: TurnRow) -> tuple[int, int]:
+    """Under the turn's root, whose session is locked: the delegates that have not ended, and all."""
+    [row] = await tx.connection.fetch(
+        """SELECT count(*) FILTER (WHERE end_time IS NULL), count(*) FROM turns
+           WHERE root_turn_id = $1 AND parent_turn_id IS NOT NULL""",
+        turn.root_turn_id,
+    )
+    return row[0], row[1]
+
+
 async def delegate(
     tx: Transaction,
     parent: TurnRow,
@@ -37,6 +47,7 @@ async def delegate(
     await store_input(tx, session.id, message)
     # The caller's turn has already been counted against limits on turns.
     progress = Progress(inbox=[PendingInput(message.input_id, own=True)], admitted=True)
+    progress.has_other_user = parent.progress.has_other_user
     child = await add_turn(tx, session, frozen, progress, parent.user_name, parent=parent)
     await start_next(tx, session)
     receipt = receipt_of(parent, call_id)

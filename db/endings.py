@@ -6,12 +6,13 @@ from functools import partial
 from ..contracts import pb, telemetry
 from ..contracts.history import Message, Step
 from ..contracts.text import byte_size, one_line
-from ..contracts.turns import End, Progress, State, StopReason
+from ..contracts.turns import End, Progress, State, StopReason, SummaryTries
 from ..rules.steps import delegate_reply
 from ..rules.tools import OUTCOME_UNKNOWN
 from . import settlement
 from .events import deltas_of_call
 from .history import last_text, record_step, remove_inputs
+from .lines import leave_line
 from .notifications import ATTEMPTS
 from .queue import add_turn, frozen_for_input, start_next
 from .receipts import close_action, finish_call
@@ -64,7 +65,8 @@ async def end_turn(
     tx.move(turn, ending.state)
     turn.stop_reason, turn.failure_code = ending.stop_reason, ending.code
     turn.end_message, turn.output = one_line(ending.message, 1024), output.encode()
-    turn.end_time, turn.wait_line, turn.progress.ending = tx.now, None, None
+    turn.end_time, turn.progress.ending, turn.progress.summary = tx.now, None, SummaryTries()
+    leave_line(tx, turn)
     reason = ending.stop_reason or ending.code or ""
     await tx.notice(turn, "turn_ended", state=turn.state, reason=reason)
     tx.after_commit(partial(telemetry.endings.add, 1, {"state": turn.state, "reason": reason}))
@@ -96,9 +98,10 @@ async def _answer_open_calls(tx: Transaction, turn: TurnRow) -> None:
         if receipt.state == "delegate":
             await cancel(tx, await tx.turn(receipt.waits_for), "its parent turn ended")
     for receipt in list(turn.progress.receipts):
+        has_begun = receipt.state == "started"
         if receipt.state == "action":
-            await close_action(tx, turn, receipt, "closed")
-        result = OUTCOME_UNKNOWN if receipt.state == "started" else "Not completed: the turn ended."
+            has_begun = await close_action(tx, turn, receipt, pb.ActionResolved(outcome="closed"))
+        result = OUTCOME_UNKNOWN if has_begun else "Not completed: the turn ended."
         finish_call(tx, turn, receipt.call_id, result, is_error=True)
 
 

@@ -58,16 +58,23 @@ def _billing_event(row: Record) -> pb.BillingEvent:
     return event
 
 
+def _feed_event(topic: Topic, row: Record) -> FeedEvent:
+    return FeedEvent(
+        *(row["position"], row["id"], row["account_id"], row["time"], row["kind"]),
+        _billing_event(row) if topic == "billing" else json.loads(row["data"]),
+    )
+
+
 async def read_feed(database: Database, topic: Topic, after: int, count: int) -> list[FeedEvent]:
     await stamp(database, topic)
     query = f"SELECT * FROM {TABLES[topic]} WHERE position > $1 ORDER BY position LIMIT $2"
-    return [
-        FeedEvent(
-            *(row["position"], row["id"], row["account_id"], row["time"], row["kind"]),
-            _billing_event(row) if topic == "billing" else json.loads(row["data"]),
-        )
-        for row in await database.pool.fetch(query, after, count)
-    ]
+    return [_feed_event(topic, row) for row in await database.pool.fetch(query, after, count)]
+
+
+async def read_positions(reader: Reader, topic: Topic, positions: list[int]) -> list[FeedEvent]:
+    """In order, without those that have been pruned."""
+    query = f"SELECT * FROM {TABLES[topic]} WHERE position = ANY($1) ORDER BY position"
+    return [_feed_event(topic, row) for row in await reader.fetch(query, positions)]
 
 
 async def read_billing(

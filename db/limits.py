@@ -8,7 +8,8 @@ from ..contracts import pb
 from ..contracts.errors import Denied, Invalid, NotFound
 from ..contracts.ids import new_id
 from ..rules.admission import Budget
-from .database import Connection, Database, Reader
+from .database import Database, Reader
+from .pool import Connection
 from .rows import SessionRow, TurnRow
 from .transaction import Transaction
 from .waiters import wake_account
@@ -21,19 +22,23 @@ ADD_SPEND = """
     ON CONFLICT (account_id, scope, subject, day) DO UPDATE SET cost = spend.cost + excluded.cost,
         tokens = spend.tokens + excluded.tokens, turns = spend.turns + excluded.turns"""
 
+# As the subject of a limit: each user, or each workspace.
+EACH = "*"
+
 # $1 is the account and $2 the day. A month is at most 31 rows of `spend`.
 _WITH_USE = """
-    SELECT l.*, span.first, CASE l.scope
+    SELECT l.id, l.scope, {subject} AS subject, l.meter, l.period,
+        l.amount, l.set_by_admin, span.first, CASE l.scope
         WHEN 'turn' THEN (SELECT charged_micros FROM turns WHERE id = l.subject)
         WHEN 'session' THEN (SELECT charged_micros FROM sessions WHERE id = l.subject)
         ELSE (SELECT sum(CASE l.meter WHEN 'cost' THEN cost WHEN 'tokens' THEN tokens ELSE turns END)
-            FROM spend s WHERE (s.account_id, s.scope, s.subject) = ($1, l.scope, l.subject)
+            FROM spend s WHERE (s.account_id, s.scope, s.subject) = ($1, l.scope, {subject})
             AND s.day >= span.first AND s.day < span.next)
         END AS used,
         (SELECT sum(CASE l.meter WHEN 'cost' THEN hold_micros WHEN 'tokens' THEN hold_tokens END)
             FROM model_calls c WHERE c.account_id = $1 AND settle_time IS NULL
             AND c.day >= span.first AND c.day < span.next
-            AND l.subject = CASE l.scope WHEN 'workspace' THEN workspace WHEN 'user' THEN user_name
+            AND {subject} = CASE l.scope WHEN 'workspace' THEN workspace WHEN 'user' THEN user_name
                 WHEN 'session' THEN root_session_id WHEN 'turn' THEN root_turn_id ELSE '' END
         ) AS held
     FROM {limits}, LATERAL (
@@ -45,9 +50,18 @@ _WITH_USE = """
                 ELSE 'infinity' END AS next
     ) AS span
     WHERE l.account_id = $1"""
-_ALL = _WITH_USE.format(limits="limits l")
-_APPLYING = _WITH_USE.format(
-    limits="unnest($3::text[], $4::text[]) AS w (scope, subject) JOIN limits l USING (scope, subject)"
+_ALL = _WITH_USE.format(limits="limits l", subject="l.subject")
+# $3 and $4 are a turn's scopes and subjects. A subject's own limit replaces the one for each,
+# except that an account's key cannot lift in this way what the admin has set.
+_APPLYING = (
+    _WITH_USE.format(
+        limits=f"""unnest($3::text[], $4::text[]) AS w (scope, subject)
+            JOIN limits l ON l.scope = w.scope AND l.subject IN (w.subject, '{EACH}')""",
+        subject="w.subject",
+    )
+    + """ AND (l.subject = w.subject OR w.subject <> '' AND NOT EXISTS (
+        SELECT FROM limits own WHERE (own.account_id, own.scope, own.subject, own.meter, own.period)
+            = ($1, l.scope, w.subject, l.meter, l.period) AND own.set_by_admin >= l.set_by_admin))"""
 )
 _PERIODS = {"day": "daily ", "month": "monthly ", "": ""}
 
@@ -108,16 +122,21 @@ async def budgets_of(tx: Transaction, turn: TurnRow, account: Record, day: date)
 
 
 async def mark_reached(
-    connection: Connection, account_id: str, limit_id: str, day: date
+    connection: Connection, account_id: str, budget: Budget, day: date
 ) -> pb.Limit | None:
-    """The limit, if this is the first time in its period that it has stopped a turn."""
-    [row] = await connection.fetch(f"{_ALL} AND l.id = $3", account_id, day, limit_id)
-    if row["reached_in"] == row["first"]:
-        return None
-    await connection.execute(
-        "UPDATE limits SET reached_in = $2 WHERE id = $1", limit_id, row["first"]
+    """The limit, if this is the first time in its period that it has stopped this subject's turn."""
+    [row] = await connection.fetch(
+        f"{_APPLYING} AND l.id = $5",
+        *(account_id, day, [budget.scope], [budget.subject], budget.limit_id),
     )
-    return _message(row)
+    is_first = await connection.fetchval(
+        """INSERT INTO limits_reached AS r (limit_id, subject, period_start, amount)
+           VALUES ($1, $2, $3, $4) ON CONFLICT (limit_id, subject) DO UPDATE
+           SET period_start = $3, amount = $4 WHERE (r.period_start, r.amount) <> ($3, $4)
+           RETURNING true""",
+        *(budget.limit_id, budget.subject, row["first"], row["amount"]),
+    )
+    return _message(row) if is_first else None
 
 
 async def _put(connection: Connection, account_id: str, *values: object) -> str:
@@ -129,8 +148,7 @@ async def _put(connection: Connection, account_id: str, *values: object) -> str:
     limit_id: str = await connection.fetchval(
         """INSERT INTO limits VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
            ON CONFLICT (account_id, scope, subject, meter, period, set_by_admin) DO UPDATE
-           SET amount = $8, reached_in = CASE limits.amount WHEN $8 THEN limits.reached_in END
-           RETURNING id""",
+           SET amount = $8 RETURNING id""",
         *(new_id("lim"), account_id, *values),
     )
     return limit_id

@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any, Literal
-
-import asyncpg
+from typing import Literal
 
 from .background import Background
 from .connector import Connector
+from .pool import Pool
 
 # API processes listen for events, by session or account. Workers listen for their attempts.
 Channel = Literal["turngate_events", "turngate_attempts"]
@@ -25,9 +24,7 @@ _KEYS_PER_PAYLOAD = 60
 
 
 class Notifications:
-    def __init__(
-        self, pool: "asyncpg.Pool[Any]", direct: Connector, background: Background
-    ) -> None:
+    def __init__(self, pool: Pool, direct: Connector, background: Background) -> None:
         self._pool = pool
         self._direct = direct
         self._background = background

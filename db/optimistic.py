@@ -10,7 +10,8 @@ from contextlib import asynccontextmanager
 from typing import NoReturn, cast
 
 from ..contracts.errors import NotFound
-from .database import LOCK_TIMEOUT, Connection, Database, Reader
+from .database import LOCK_TIMEOUT, Database, Reader
+from .pool import Connection
 from .rows import SessionRow, Snapshot, TurnRow
 from .transaction import FENCE, FIND_SESSION, TURN_TREE, NeedsLocks, Transaction
 

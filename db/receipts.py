@@ -10,6 +10,9 @@ from ..rules.tools import record_result
 from .rows import TurnRow
 from .transaction import Transaction
 
+# The stored state of an action that got no answer, by its outcome.
+_STATES = {"expired": "expired", "lapsed": "expired", "closed": "closed"}
+
 
 def receipt_of(turn: TurnRow, call_id: str) -> Receipt:
     return next(receipt for receipt in turn.progress.receipts if receipt.call_id == call_id)
@@ -34,8 +37,9 @@ def finish_call(
 
 
 def finish_unknown(tx: Transaction, turn: TurnRow, call_id: str, explanation: str) -> None:
-    """The call may have had its effect, so an identical one will need approval."""
-    turn.progress.unknown_calls.append(receipt_of(turn, call_id).digest)
+    """The call may have had its effect, so an identical one will need approval, unless it is safe."""
+    if not (receipt := receipt_of(turn, call_id)).idempotent:
+        turn.progress.unknown_calls.append(receipt.digest)
     finish_call(tx, turn, call_id, explanation, is_error=True)
 
 
@@ -59,21 +63,46 @@ async def open_action(
         turn,
         "action_pending",
         action_id=action.id,
-        action_kind=pb.ActionKind.Name(action.kind).removeprefix("ACTION_KIND_").lower(),
+        action_kind=_kind_word(action),
         expire_time=action.expire_time.ToJsonString(),
     )
     await _count_actions(tx, turn, +1)
 
 
 async def close_action(
-    tx: Transaction, turn: TurnRow, receipt: Receipt, state: str, answer_digest: bytes | None = None
-) -> None:
-    await tx.connection.execute(
-        "UPDATE actions SET state = $2, answer_digest = $3 WHERE id = $1",
-        *(receipt.waits_for, state, answer_digest),
+    tx: Transaction,
+    turn: TurnRow,
+    receipt: Receipt,
+    resolved: pb.ActionResolved,
+    answer_digest: bytes | None = None,
+) -> bool:
+    """`resolved` has the outcome, and who gave it. Returns whether the action had been claimed."""
+    [row] = await tx.connection.fetch(
+        """UPDATE actions SET state = $2, answer_digest = $3 WHERE id = $1
+           RETURNING body, claimant <> '' AS was_claimed""",
+        *(receipt.waits_for, _STATES.get(resolved.outcome, "resolved"), answer_digest),
+    )
+    action = pb.Action.FromString(row["body"])
+    resolved.MergeFrom(
+        pb.ActionResolved(action_id=action.id, kind=action.kind, call_id=receipt.call_id)
+    )
+    tx.emit(turn, pb.Event(action_resolved=resolved))
+    await tx.notice(
+        turn,
+        "action_resolved",
+        action_id=action.id,
+        action_kind=_kind_word(action),
+        outcome=resolved.outcome,
+        resolved_by=resolved.resolved_by,
+        key_id=resolved.key_id,
     )
     receipt.waits_for, receipt.deadline = "", None
     await _count_actions(tx, turn, -1)
+    return bool(row["was_claimed"])
+
+
+def _kind_word(action: pb.Action) -> str:
+    return pb.ActionKind.Name(action.kind).removeprefix("ACTION_KIND_").lower()
 
 
 async def _count_actions(tx: Transaction, turn: TurnRow, change: int) -> None:

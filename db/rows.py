@@ -92,6 +92,7 @@ class TurnRow:
     wait_detail: str = ""
     wait_until: datetime | None = None
     wait_line: str | None = None
+    wait_since: datetime | None = None
     attempt_time: datetime | None = None
     attempt_number: int = 0
     attempt_open: bool = False

@@ -11,13 +11,16 @@ from ..contracts.errors import NotFound
 from ..contracts.ids import new_id
 from .database import Database, Reader
 from .limits import set_ceiling
+from .pages import fetch_page
 from .requests import Result
 from .rows import TurnRow
 from .transaction import Transaction, transaction
 
-_SELECT = """
-    SELECT s.*, (SELECT end_time IS NOT NULL FROM turns WHERE id = active_turn_id) AS is_stopping
-    FROM sessions s WHERE account_id = $1 AND delete_time IS NULL"""
+_COLUMNS = """id, agent, workspace, title, active_turn_id, queue, last_sequence, labels, create_time,
+    parent_id, muted_notes, charged_micros,
+    (SELECT end_time IS NOT NULL FROM turns t WHERE t.id = active_turn_id) AS is_stopping"""
+_VISIBLE = "sessions WHERE account_id = $1 AND delete_time IS NULL"
+_SIZE = "octet_length(agent) + octet_length(labels::text) + octet_length(muted_notes::text)"
 
 
 def _message(row: Record) -> pb.Session:
@@ -53,21 +56,28 @@ async def create_session(tx: Transaction, account_id: str, new: pb.CreateSession
 
 
 async def get_session(reader: Reader, account_id: str, session_id: str) -> pb.Session:
-    if row := await reader.fetchrow(f"{_SELECT} AND id = $2", account_id, session_id):
+    query = f"SELECT {_COLUMNS} FROM {_VISIBLE} AND id = $2"
+    if row := await reader.fetchrow(query, account_id, session_id):
         return _message(row)
     raise NotFound("session", session_id)
 
 
 async def list_sessions(
     reader: Reader, account_id: str, workspace: str | None, before: str | None, count: int
-) -> list[pb.Session]:
+) -> tuple[list[pb.Session], bool]:
+    """A page, and whether more follow."""
     narrowed = "$2::text IS NULL" if workspace is None else "workspace = $2"
-    rows = await reader.fetch(
-        f"{_SELECT} AND parent_id IS NULL AND {narrowed} AND id < $3 ORDER BY id DESC LIMIT $4",
+    rows, has_next = await fetch_page(
+        reader,
+        _COLUMNS,
+        f"{_VISIBLE} AND parent_id IS NULL AND {narrowed} AND id < $3",
         # Every id sorts before this, in any collation.
-        *(account_id, workspace, before or "sez", count),
+        *(account_id, workspace, before or "sez"),
+        order="id DESC",
+        size=_SIZE,
+        count=count,
     )
-    return [_message(row) for row in rows]
+    return [_message(row) for row in rows], has_next
 
 
 async def update_session(

@@ -12,6 +12,7 @@ from ..rules import pricing
 from ..rules.admission import collectable
 from . import ledger, limits, waiters
 from .database import Database, Reader
+from .lines import lines_of
 from .rows import Json, TurnRow
 from .transaction import Transaction, transaction
 
@@ -107,8 +108,7 @@ async def settle(
     release = ledger.Release(call.hold_micros, call.day, report.usage.tokens if counts else 0)
     event = pb.BillingEvent(usage_recorded=record)
     if await ledger.post(tx, call.account_id, event, -charged, release):
-        lines = [waiters.holds_line(*each) for each in limits.subjects_of(turn, session).items()]
-        tx.after_commit(partial(waiters.wake_next_for_holds, tx.database, call.account_id, lines))
+        tx.after_commit(partial(waiters.wake_next_for_holds, tx.database, *lines_of(tx, turn)))
     if terms.takes_provider_slot:
         tx.after_commit(partial(waiters.wake_next_for_provider, tx.database, call.provider))
     return True

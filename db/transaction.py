@@ -21,8 +21,9 @@ from ..contracts.ids import new_id
 from ..contracts.turns import State
 from ..rules.moves import TRANSITIONS
 from . import saving
-from .database import Connection, Database, Reader
+from .database import Database, Reader
 from .notifications import EVENTS
+from .pool import Connection
 from .rows import SESSION_COLUMNS, SESSION_FIELDS, TURN_COLUMNS, SessionRow, Snapshot, TurnRow, Wake
 from .statement import Statement
 from .turn_view import turn_message

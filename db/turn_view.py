@@ -1,15 +1,26 @@
 """Reading turns as the API shows them."""
 
+from asyncpg import Record
+
 from ..contracts import pb
 from ..contracts.errors import NotFound
 from ..contracts.temporal import workflow_id
 from ..contracts.turns import State
 from .database import Reader
+from .pages import fetch_page
 from .rows import TURN_COLUMNS, TurnRow
 
-_VISIBLE = f"""
-    SELECT {TURN_COLUMNS} FROM turns t JOIN sessions s ON s.id = t.session_id
+_VISIBLE = """turns t JOIN sessions s ON s.id = t.session_id
     WHERE t.account_id = $1 AND s.delete_time IS NULL"""
+ACTION_COLUMNS = "body, claimant, claim_expire_time"
+
+
+def action_message(row: Record) -> pb.Action:
+    action = pb.Action.FromString(row["body"])
+    if row["claim_expire_time"]:
+        action.claimant = row["claimant"]
+        action.claim_expire_time.FromDatetime(row["claim_expire_time"])
+    return action
 
 
 async def turn_message(reader: Reader, turn: TurnRow) -> pb.Turn:
@@ -41,18 +52,22 @@ async def turn_message(reader: Reader, turn: TurnRow) -> pb.Turn:
     if turn.state is State.CANCELLED:
         message.cancel_reason = turn.end_message
     if turn.open_actions:
-        rows = await reader.fetch(
-            """SELECT body FROM actions WHERE root_turn_id = $1 AND state = 'open'
-               AND $2 IN (turn_id, root_turn_id) ORDER BY id""",
-            turn.root_turn_id,
-            turn.id,
+        rows, _ = await fetch_page(
+            reader,
+            ACTION_COLUMNS,
+            "actions WHERE root_turn_id = $1 AND state = 'open' AND $2 IN (turn_id, root_turn_id)",
+            *(turn.root_turn_id, turn.id),
+            order="id",
+            size="octet_length(body)",
+            count=turn.open_actions,
         )
-        message.pending_actions.extend(pb.Action.FromString(row["body"]) for row in rows)
+        message.pending_actions.extend(map(action_message, rows))
     return message
 
 
 async def find_turn(reader: Reader, account_id: str, turn_id: str) -> TurnRow:
-    row = await reader.fetchrow(f"{_VISIBLE} AND t.id = $2", account_id, turn_id)
+    query = f"SELECT {TURN_COLUMNS} FROM {_VISIBLE} AND t.id = $2"
+    row = await reader.fetchrow(query, account_id, turn_id)
     if row is None:
         raise NotFound("turn", turn_id)
     return TurnRow.of(tuple(row))
@@ -64,11 +79,16 @@ async def get_turn(reader: Reader, account_id: str, turn_id: str) -> pb.Turn:
 
 async def list_turns(
     reader: Reader, account_id: str, session_id: str, after: int, count: int
-) -> list[tuple[int, pb.Turn]]:
-    rows = await reader.fetch(
-        f"""{_VISIBLE} AND t.session_id = $2 AND t.first_sequence > $3
-            ORDER BY t.first_sequence LIMIT $4""",
-        *(account_id, session_id, after, count),
+) -> tuple[list[tuple[int, pb.Turn]], bool]:
+    """A page of turns, each with its first sequence, and whether more follow."""
+    rows, has_next = await fetch_page(
+        reader,
+        TURN_COLUMNS,
+        f"{_VISIBLE} AND t.session_id = $2 AND t.first_sequence > $3",
+        *(account_id, session_id, after),
+        order="t.first_sequence",
+        size="octet_length(t.output) + octet_length(t.progress::text)",
+        count=count,
     )
-    turns = [TurnRow.of(tuple(row)) for row in rows]
-    return [(turn.first_sequence, await turn_message(reader, turn)) for turn in turns]
+    turns = [TurnRow.of(tuple(row)[:-2]) for row in rows]
+    return [(turn.first_sequence, await turn_message(reader, turn)) for turn in turns], has_next

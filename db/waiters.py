@@ -5,25 +5,32 @@ the next in line, and each of those passes the turn on, so that a crowd is not w
 """
 
 from ..rules.admission import Contender
-from .database import Connection, Database, Reader
+from .database import Database, Reader
+from .pool import Connection
 from .rows import WAKE_COLUMNS, Wake
 
 # The line for more budget. There is also one for each provider's slots, and one for the holds
 # against each budget.
 BUDGET = "budget"
-_HOLDS = "holds "
+HOLDS = "holds "
+_PROVIDER = "provider "
 
 
 def holds_line(scope: str = "account", subject: str = "") -> str:
-    return f"{_HOLDS}{scope} {subject}"
+    return f"{HOLDS}{scope} {subject}"
 
 
 def is_for_holds(line: str | None) -> bool:
-    return bool(line and line.startswith(_HOLDS))
+    return bool(line and line.startswith(HOLDS))
 
 
 def provider_line(provider: str) -> str:
-    return f"provider {provider}"
+    return f"{_PROVIDER}{provider}"
+
+
+def provider_of(line: str) -> str:
+    """Empty for a line that is not for a provider's slots."""
+    return line.removeprefix(_PROVIDER) if line.startswith(_PROVIDER) else ""
 
 
 async def _wake(reader: Reader, account_id: str, lines: list[str], count: int | None) -> list[Wake]:
@@ -33,7 +40,7 @@ async def _wake(reader: Reader, account_id: str, lines: list[str], count: int | 
             WHERE id = ANY(ARRAY(SELECT id FROM unnest($2::text[]) AS line, LATERAL (
                 SELECT id FROM turns WHERE wait_line = line AND account_id = $1
                 AND state = 'waiting' AND wake = wake_seen
-                ORDER BY progress_time LIMIT $3 FOR NO KEY UPDATE SKIP LOCKED) AS next))
+                ORDER BY wait_since NULLS FIRST LIMIT $3 FOR NO KEY UPDATE SKIP LOCKED) AS next))
             RETURNING {WAKE_COLUMNS}""",
         *(account_id, lines, count),
     )

@@ -12,6 +12,7 @@ from ..contracts.money import Price, Report, Tariff
 from . import families, provider_tools
 from .completions.jinja import BadTemplate
 from .completions.templates import load_template
+from .dialects import dialect_of
 from .prices import Listing, configured, look_up, price_key
 
 VENDORS = {
@@ -42,7 +43,8 @@ class Catalog:
             try:
                 self.find(name)
             except LookupError as error:
-                raise SetupError(str(error)) from None
+                choices = "" if name in self.names or not self.names else ", ".join(self.names)
+                raise SetupError(f"{error}; use {choices}" if choices else str(error)) from None
 
     def find(self, name: str) -> Model:
         """Raises LookupError, saying why the model cannot be used."""
@@ -64,9 +66,8 @@ class Catalog:
         is_allowed = not config.models or name in (config.default_model, config.title_model)
         if is_allowed and upstream and vendor in VENDORS:
             return ModelConfig(provider=vendor, upstream=upstream)
-        choices = ", ".join(self.names) or "openai/<model> or anthropic/<model>"
-        problem = f"unknown model {name!r}" if name else "no default model is configured"
-        raise LookupError(f"{problem}; use {choices}")
+        # Tenants read this, so it lists no models: some may be another's.
+        raise LookupError(f"unknown model {name!r}" if name else "no default model is configured")
 
     def _template(self, name: str) -> ChatTemplate | None:
         settings = self._config.models[name]
@@ -88,6 +89,7 @@ class Catalog:
             raise LookupError(f"models.{name}.provider: unknown provider {settings.provider!r}")
         upstream, template = settings.upstream or name, self._templates.get(name)
         learns = bool(settings.profile and settings.profile.learn_context_window)
+        learns |= dialect_of(provider) == "ollama"
         is_complete = _has_own_rates(settings) and (settings.context_window or learns)
         listing = Listing() if is_complete else look_up(provider, upstream)
         tariff = _tariff(name, settings, provider, listing)

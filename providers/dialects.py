@@ -17,6 +17,7 @@ _DOMAINS: dict[Dialect, str] = {
     "openrouter": r"openrouter\.ai",
     "xai": r"api\.x\.ai|api\.grok\.com",
 }
+_OLLAMA_PORT = 11434
 
 
 def dialect_of(config: ProviderConfig) -> Dialect:
@@ -29,4 +30,4 @@ def dialect_at(url: str) -> Dialect:
     for dialect, domain in _DOMAINS.items():
         if re.fullmatch(rf"(.+\.)?({domain})", host):
             return dialect
-    return "generic"
+    return "ollama" if urlsplit(url).netloc.endswith(f":{_OLLAMA_PORT}") else "generic"

@@ -86,7 +86,9 @@ class Exchange:
                     await transfer
             except Stalled as stall:
                 if self._failure or not self.builder.can_settle():
-                    raise self._failure or BrokenConnection(str(stall)) from None
+                    stalled = self._failure or BrokenConnection(str(stall))
+                    stalled.is_past_deadline = stall.is_past_deadline and not self._failure
+                    raise stalled from None
             except (aiohttp.ClientError, OSError) as error:
                 if self.builder.finish is None:
                     has_cause = isinstance(error, aiohttp.ClientConnectorError)
@@ -103,6 +105,7 @@ class Exchange:
         except ProviderFailure as failure:
             failure.report = self.builder.report()
             failure.prompt_usage = self.builder.prompt_usage
+            failure.output_bytes, failure.uses = self.builder.output_bytes, +self.builder.shown_uses
             # An error in place of the first frame is a refusal, whatever status carried it.
             is_said = not isinstance(failure, BrokenConnection)
             failure.refused |= is_said and not self.builder.drafts and not failure.report

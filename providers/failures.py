@@ -104,6 +104,7 @@ def from_error(
     heading = " ".join(dict.fromkeys(filter(None, (str(status or ""), code))))
     text = f"{heading}: {message}" if heading else message
     failure = ProviderFailure(kind, text, code=code, retry_after=retry_after(headers or {}))
+    failure.status = status
     failure.parameter = str(details.get("param") or "")[:200]
     said = f"{labels} {message.lower()}"
     if kind in (FailureClass.REJECTED, FailureClass.TRANSIENT) and status != 404:

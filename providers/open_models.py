@@ -19,8 +19,8 @@ _CONTROL = re.compile(
 )
 _JOINERS = re.compile(f"{_JOINER}+")
 _XML_CALL = re.compile(r"\s*<function=([^>]+)>(.*)</function>\s*", re.DOTALL)
-_XML_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_NAMED = re.compile(r'"name"\s*:\s*"([^"]*)"|<function=([^>]*)>')
+_XML_PARAMETER = re.compile(r"<parameter=([^>]{1,200})>\n?")
+_NAMED = re.compile(r'"name"\s*:\s*"([^"]*)"|<function=([^>]{0,200})>')
 _OPEN_CALL, _CLOSE_CALL = "<tool_call>", "</tool_call>"
 _TAGS = ("<think>", "</think>", _OPEN_CALL, _CLOSE_CALL)
 _TOKENS = re.compile(f"({'|'.join(_TAGS)}|`+|~+|\n)")
@@ -147,7 +147,12 @@ class Splitter:
         try:
             if xml := _XML_CALL.fullmatch(body):
                 name = xml[1]
-                found = _XML_PARAMETER.findall(xml[2])
+                # One pattern for a whole parameter would take quadratic time on unclosed ones.
+                found = [
+                    (opening[1], closed[opening.end() :].removesuffix("\n"))
+                    for closed in xml[2].split("</parameter>")[:-1]
+                    if (opening := _XML_PARAMETER.search(closed))
+                ]
                 arguments: Any = {key: self._typed(name, key, value) for key, value in found}
             else:
                 call = json.loads(body)

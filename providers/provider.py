@@ -1,10 +1,8 @@
 """A configured provider: its keys, its choice of transport, and what it knows of its models."""
 
 import asyncio
-import re
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
@@ -15,18 +13,18 @@ from ..contracts.history import Step
 from ..contracts.models import Delta, Finish, Model, ModelRequest, ProviderFailure, Reply
 from . import failures
 from .concessions import Concessions
+from .dialects import dialect_of
 from .exchange import PROTOCOLS, BrokenConnection, Exchange, headers_for
 from .keys import KeyRing
 from .open_models import escape_request
 from .pacing import Rest
 from .protocol import replayable
 from .responses import step_input
+from .schema_work import with_schemas_of
 from .sockets import IdleSockets, Socket
+from .windows import FALLBACK_WINDOW, Windows
 
 _STALE_SOCKET = ("previous_response_not_found", "websocket_connection_limit_reached")
-_STATED_WINDOW = re.compile(r"(?:maximum (?:context|prompt) length is|context size \() ?(\d+)")
-_FALLBACK_WINDOW = 8192
-_RELEARN_SECONDS = 300
 
 
 class Provider:
@@ -37,8 +35,7 @@ class Provider:
         self._sockets = IdleSockets()
         self._concessions = Concessions()
         self._on_sse_until = 0.0
-        # For each upstream model: its window, and when to ask again.
-        self._windows: dict[str, tuple[int, float]] = {}
+        self._windows = Windows(config, self.keys, http)
 
     @property
     def binds_reasoning(self) -> bool:
@@ -48,12 +45,17 @@ class Provider:
     def moves_tool_images(self) -> bool:
         return self.config.api == "openai-chat"
 
+    @property
+    def truncates_silently(self) -> bool:
+        """Whether it answers a prompt that is too long from a part of it, without an error."""
+        return dialect_of(self.config) == "ollama"
+
     async def call(self, request: ModelRequest, emit: Callable[[Delta], None], rest: Rest) -> Reply:
         """Send one request, once. Raises ProviderFailure; whoever retries must be admitted again."""
         key, profile = self.keys.pick(request.cache_key), request.model.profile
         if profile and profile.escape_control_tokens:
             request = escape_request(request)
-        body = PROTOCOLS[self.config.api].body(self.config, request)
+        body = await with_schemas_of(request, PROTOCOLS[self.config.api].body, self.config, request)
         # A refusal can depend on the organisation behind the key, and on whether there are tools.
         scope = (request.account_id, request.model.upstream, key, "tools" in body)
         sent = self._concessions.apply(scope, body)
@@ -65,8 +67,7 @@ class Provider:
         except ProviderFailure as failure:
             self.keys.report(key, failure)
             failure.resend |= self._concessions.learn(scope, body, sent, failure)
-            if stated := _STATED_WINDOW.search(failure.message):
-                self._learn(request.model, int(stated[1]))
+            self._windows.learn(request.model, failure)
             raise
 
     async def _socket(self, pool_key: tuple[str, str]) -> Socket | None:
@@ -136,40 +137,7 @@ class Provider:
         return reply
 
     async def context_window(self, model: Model) -> int:
-        if not (model.profile and model.profile.learn_context_window):
-            return model.context_window
-        window, relearn = self._windows.get(model.upstream, (0, 0))
-        if relearn <= time.monotonic():
-            # A server that cannot say now is asked again at the next attempt.
-            with suppress(aiohttp.ClientError, OSError, ValueError, LookupError, ProviderFailure):
-                window = self._learn(model, await self._ask_window(model.upstream))
-        return window or model.context_window or _FALLBACK_WINDOW
-
-    def _learn(self, model: Model, window: int) -> int:
-        self._windows[model.upstream] = (window, time.monotonic() + _RELEARN_SECONDS)
-        return window
-
-    async def _ask_window(self, upstream: str) -> int:
-        base = self.config.base_url.rstrip("/")
-        root = base.removesuffix("/v1")
-        headers = headers_for(self.config, self.keys.pick(""))
-        # Where llama.cpp, then vLLM and OpenRouter, then Ollama report it.
-        for url in (f"{root}/props", f"{base}/models", f"{root}/api/ps"):
-            async with (
-                asyncio.timeout(5),
-                self._http.get(
-                    url, headers=headers, params=self.config.query, allow_redirects=False
-                ) as response,
-            ):
-                is_json = response.status == 200 and response.content_type == "application/json"
-                said = await response.json() if is_json else {}
-            if "default_generation_settings" in said:
-                return int(said["default_generation_settings"]["n_ctx"])
-            for listed in (said.get("data") or said.get("models") or ()) if said else ():
-                window = listed.get("max_model_len") or listed.get("context_length")
-                if window and upstream in (listed.get("id"), listed.get("name")):
-                    return int(window)
-        return 0
+        return await self._windows.of(model)
 
     async def close(self) -> None:
         await self._sockets.close()
@@ -186,4 +154,4 @@ class Unconfigured(Provider):
         raise BrokenConnection(f"provider {self._name!r} is not configured here", refused=True)
 
     async def context_window(self, model: Model) -> int:
-        return model.context_window or _FALLBACK_WINDOW
+        return model.context_window or FALLBACK_WINDOW

@@ -7,9 +7,14 @@ from contextlib import asynccontextmanager
 
 from ..contracts.config import ProviderConfig
 
+_PAST_DEADLINE = "the call did not end within"
+
 
 class Stalled(Exception):
-    pass
+    @property
+    def is_past_deadline(self) -> bool:
+        """The stream was still making progress."""
+        return str(self).startswith(_PAST_DEADLINE)
 
 
 class Watchdog:
@@ -43,7 +48,7 @@ class Watchdog:
     def _check(self, scope: asyncio.Timeout) -> None:
         config, now = self._config, time.monotonic()
         watches = [
-            (self._start, config.total_seconds, "the call did not end within"),
+            (self._start, config.total_seconds, _PAST_DEADLINE),
             (self._heard, config.idle_seconds, "nothing came for"),
         ]
         if self._progressed is None:

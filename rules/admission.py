@@ -39,6 +39,9 @@ class Grant:
     hold_tokens: int
 
 
+NO_GRANT = Grant(0, 0, 0)
+
+
 @dataclass(frozen=True, slots=True)
 class Shortage:
     budget: Budget
@@ -46,6 +49,25 @@ class Shortage:
     only_held: bool
     # Otherwise, how much more it needs.
     lacking: int = 0
+    # If it is only held: the call that would start once it is free.
+    wanted: Grant = NO_GRANT
+
+
+@dataclass(frozen=True, slots=True)
+class Waiter:
+    """A turn that waits for other calls' holds: its subject in each scope, and what it will hold."""
+
+    subjects: dict[str, str]
+    hold_micros: int
+    hold_tokens: int
+
+
+def with_room_for(waiter: Waiter, budget: Budget) -> Budget:
+    """The budget for a call that must not overtake the waiter."""
+    if waiter.subjects[budget.scope] != budget.subject:
+        return budget
+    wanted = {"cost": waiter.hold_micros, "tokens": waiter.hold_tokens, "turns": 0}[budget.meter]
+    return replace(budget, held=budget.held + wanted)
 
 
 def admit(
@@ -59,7 +81,7 @@ def admit(
             return Shortage(budget, False, needs[budget.meter].at(min(least, most)) - budget.room)
     for budget in budgets:
         if needs[budget.meter].at(cap) > max(budget.room - budget.held, 0):
-            return Shortage(budget, only_held=True)
+            return Shortage(budget, only_held=True, wanted=grant(needs, cap))
     return grant(needs, cap)
 
 

@@ -1,6 +1,6 @@
 """What compaction keeps, and what the summary is written from."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from ..contracts.history import (
@@ -14,8 +14,9 @@ from ..contracts.history import (
     UserMessage,
 )
 from ..contracts.models import Finish, Reply
-from ..contracts.text import byte_size, head_and_tail
+from ..contracts.text import head_and_tail
 from .pricing import BYTES_PER_TOKEN
+from .prompts import blanked
 from .sizes import estimate_tokens
 
 # Shares of the room for items. Together they leave about half of it free.
@@ -25,7 +26,12 @@ REQUEST_SHARE = 0.25
 SUMMARY_SHARE = 0.25
 # A reasoning model needs room to think, however short the summary is to be.
 LEAST_SUMMARY_CAP = 2048
-SHRUNK_OUTPUT_BYTES = 400
+# A summary that reaches its output cap is carried on this often.
+MAX_CONTINUATIONS = 2
+# The longest transcript, in windows. Only a change to a far smaller model gives a longer one.
+_LONGEST_TRANSCRIPT = 32
+# Turns that fail because the summary meets errors, before history is given up without one.
+MAX_FAILED_SUMMARIES = 2
 GUIDANCE_PERCENTS = (60, 80)
 ELIDED = "No summary could be made, so older steps are left out."
 
@@ -128,10 +134,10 @@ def _said(parts: Sequence[Part]) -> str:
     return "\n".join(p.text if isinstance(p, Text) else f"[artifact {p.id}]" for p in parts)
 
 
-def _lines(unit: Unit, output_bytes: int) -> str:
+def _lines(unit: Unit, withheld: Container[int]) -> str:
     lines = []
     for entry in unit:
-        match entry.item:
+        match blanked(entry.item) if entry.position in withheld else entry.item:
             case Compaction(summary):
                 lines.append(f"Earlier summary: {summary}")
             case UserMessage(parts):
@@ -140,47 +146,62 @@ def _lines(unit: Unit, output_bytes: int) -> str:
                 lines.append(f"System: {text}")
             case ToolOutput(_, parts, is_error):
                 label = "Tool error" if is_error else "Tool result"
-                lines.append(f"{label}: {head_and_tail(_said(parts), output_bytes)}")
+                lines.append(f"{label}: {_said(parts)}")
             case Step() as step:
                 lines += [f"Assistant: {message.text}" for message in step.messages]
                 lines += [f"Tool call: {call.name} {call.arguments}" for call in step.calls]
     return "\n".join(lines)
 
 
-def transcript(entries: Sequence[Entry], plan: Split, room_tokens: int, shrinks: int) -> str:
-    """The conversation as one text, which any model takes without tools or pairing rules.
+def transcript(
+    entries: Sequence[Entry], plan: Split, withheld: Container[int], window: int
+) -> tuple[bytes, bool]:
+    """What is to be summarised as one text, which any model takes without tools or pairing rules.
 
-    If it is too long, old tool output is shrunk, then the oldest steps go. Each time that the
-    provider has still found it too long, it loses more.
+    Also says whether some had to be left out, which happens only to what is larger than a window.
     """
     dropped = {unit[0].position for unit in plan.dropped}
+    last, size = max(dropped), window * BYTES_PER_TOKEN
     # Kept user messages say what the dropped steps were for.
-    units = [
-        unit
+    texts = [
+        _lines(unit, withheld)
         for unit in _units(entries)
-        if unit[0].position <= max(dropped)
+        if unit[0].position <= last
         and (unit[0].position in dropped or isinstance(unit[0].item, UserMessage))
     ]
-    size = room_tokens * BYTES_PER_TOKEN
-    if shrinks:
-        size = min(size, sum(byte_size(_lines(unit, size)) for unit in units)) >> shrinks
-    texts = [_lines(unit, size // (2 * max(len(unit) - 1, 1))) for unit in units]
-    excess = sum(map(byte_size, texts)) - size
-    steps = [index for index, unit in enumerate(units[:-1]) if isinstance(unit[0].item, Step)]
-    for is_dropping in (False, True):
-        for index in steps:
-            if excess > 0:
-                less = "" if is_dropping else _lines(units[index], SHRUNK_OUTPUT_BYTES)
-                excess -= byte_size(texts[index]) - byte_size(less)
-                texts[index] = less
-    return head_and_tail("\n".join(filter(None, texts)), size)
+    whole = "\n".join(filter(None, texts))
+    kept = "\n".join(head_and_tail(text, size) for text in texts if text)
+    kept = head_and_tail(kept, size * _LONGEST_TRANSCRIPT)
+    return kept.encode(), kept != whole
 
 
-def usable_summary(reply: Reply) -> str | None:
+def next_part(text: bytes, start: int, size: int) -> str:
+    """Up to `size` bytes from `start`. It ends with a line if that wastes no more than half."""
+    part = text[start : start + size]
+    if start + size < len(text) and (line_end := part.rfind(b"\n")) > size // 2:
+        part = part[: line_end + 1]
+    return part.decode(errors="ignore")
+
+
+def summary_prompt(so_far: str, part: str, draft: str) -> str:
+    earlier = f"Earlier summary: {so_far}\n" if so_far else ""
+    rest = "Your summary was cut off. Write only the rest of it, briefly. So far it says:"
+    return f"{earlier}{part}\n\n[{rest}]\n{draft}" if draft else earlier + part
+
+
+def summary_in(reply: Reply) -> str | None:
+    """The reply's text, which may be blank or cut off. None if it is something else than a summary."""
     step = Step("", "", reply.blocks)
-    if reply.finish is not Finish.STOP or step.calls or reply.carry:
+    if reply.finish not in (Finish.STOP, Finish.LENGTH) or step.calls or reply.carry:
         return None
-    return step.text.strip() or None
+    return step.text.strip()
+
+
+def continued(draft: str, rest: str) -> str:
+    """A model that is asked for the rest of its summary may start over, or repeat itself."""
+    if rest in draft:
+        return draft
+    return rest if rest.startswith(draft) else f"{draft}\n{rest}"
 
 
 def elision(entries: Sequence[Entry], plan: Split) -> str:

@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 
 from ..contracts.history import (
     Artifact,
@@ -21,7 +20,6 @@ from ..contracts.history import (
     UserMessage,
 )
 from ..contracts.models import PromptItem
-from ..contracts.turns import ContextState
 from .sizes import images_in
 
 SUMMARY_HEADING = "[Earlier parts of this conversation were compacted. A summary follows.]"
@@ -81,7 +79,7 @@ def build(entries: Sequence[Entry], view: View) -> tuple[list[PromptItem], int]:
 
     for entry in entries:
         is_withheld = entry.position in view.withheld
-        item = _blanked(entry.item) if is_withheld else entry.item
+        item = blanked(entry.item) if is_withheld else entry.item
         if not isinstance(item, ToolOutput):
             flush_moved()
         match item:
@@ -123,7 +121,7 @@ def _join_user_messages(items: list[PromptItem]) -> None:
             items[-2:] = [UserMessage(first + second)]
 
 
-def _blanked(item: Item) -> Item:
+def blanked(item: Item) -> Item:
     if isinstance(item, Step):
         calls = (replace(call, arguments="{}") for call in item.calls)
         return replace(item, blocks=(Message("", REJECTED), *calls))
@@ -147,62 +145,3 @@ def _neutral(blocks: tuple[Block, ...]) -> tuple[Block, ...]:
         elif isinstance(block, Artifact):
             neutral.append(block)
     return tuple(neutral)
-
-
-# A stored item that the provider keeps rejecting would end every later turn. So a rejected
-# request is sent again with more caution, and the session keeps the first level that works:
-# 1. Without opaque reasoning and images, and with neighbouring user messages joined.
-# If an earlier turn went unanswered too, the fault may be in what is stored, so also:
-# 2. Without what went unanswered. 3. Without the last answered turn. 4. Without any earlier turn.
-_MOST_CAUTION = 4
-
-
-def _suspects(caution: int, entries: Sequence[Entry], turn_id: str) -> set[int]:
-    answered = [index for index, entry in enumerate(entries) if isinstance(entry.item, Step)]
-    since_answer = entries[answered[-1] + 1 :] if answered else entries
-    unanswered = [
-        entry
-        for entry in since_answer
-        if entry.turn_id != turn_id and isinstance(entry.item, UserMessage | ToolOutput)
-    ]
-    if caution < 2 or not unanswered:
-        return set()
-    last_turn = entries[answered[-1]].turn_id if answered else ""
-    earlier = [e for e in entries if e.turn_id != turn_id or isinstance(e.item, Compaction)]
-    more = {2: [], 3: [entry for entry in earlier if entry.turn_id == last_turn]}.get(
-        caution, earlier
-    )
-    return {entry.position for entry in (*unanswered, *more)}
-
-
-def with_caution(
-    state: ContextState, caution: int, entries: Sequence[Entry], turn_id: str
-) -> ContextState:
-    if not caution:
-        return state
-    withheld = sorted({*state.withheld, *_suspects(caution, entries, turn_id)})
-    return replace(state, plain_before=max(e.position for e in entries) + 1, withheld=withheld)
-
-
-def _has_extras(entries: Sequence[Entry], plain_before: int) -> bool:
-    """Whether level 1 would change anything."""
-    items = [entry.item for entry in entries if entry.position >= plain_before]
-    blocks = [block for item in items if isinstance(item, Step) for block in item.blocks]
-    has_opaque = any(not isinstance(block, Artifact) and block.opaque for block in blocks)
-    has_neighbours = any(
-        later.position >= plain_before
-        and not any(isinstance(entry.item, Step | ToolOutput) for entry in (earlier, later))
-        for earlier, later in pairwise(entries)
-    )
-    return has_opaque or has_neighbours or any(map(images_in, items))
-
-
-def more_caution(
-    state: ContextState, caution: int, entries: Sequence[Entry], turn_id: str
-) -> int | None:
-    """The next level that would change the prompt, if any would."""
-    if not caution and _has_extras(entries, state.plain_before):
-        return 1
-    tried = {*state.withheld, *_suspects(caution, entries, turn_id)}
-    levels = range(max(caution, 1) + 1, _MOST_CAUTION + 1)
-    return next((level for level in levels if _suspects(level, entries, turn_id) - tried), None)

@@ -9,8 +9,8 @@ from ..contracts.history import Entry, Step
 from ..contracts.models import FailureClass, Model, ProviderFailure
 from ..contracts.text import one_line
 from ..contracts.turns import ContextState, End, Progress, Retries, Wait, WaitReason
+from . import caution
 
-MAX_LOST_ATTEMPTS = 5
 MAX_RESENDS = 8
 MAX_OVERFLOWS = 4
 MAX_GUESSED_OVERFLOWS = 2
@@ -95,14 +95,18 @@ def after_step_failure(
     may_guess = retries.overflow_guess != "wrong" and retries.overflows < MAX_GUESSED_OVERFLOWS
     is_guess = failure.may_be_overflow and is_larger and may_guess
     is_overflow = failure.kind is FailureClass.OVERFLOW or is_guess
+    # A rejection that comes after output is of that output, and withholding history cannot help.
+    rejects_prompt = failure.kind is FailureClass.REJECTED and not failure.output_bytes
     if failure.resend and retries.resends < MAX_RESENDS:
         retries.resends += 1
+    elif rejects_prompt and retries.search and (search := caution.after_rejection(retries.search)):
+        retries.search = search
     elif is_overflow and retries.overflows < MAX_OVERFLOWS:
         retries.overflows += 1
         retries.overflow_guess = "open" if is_guess else ""
         progress.compaction = "overflow"
-    elif failure.kind is FailureClass.REJECTED and more_caution is not None:
-        retries.caution = more_caution
+    elif rejects_prompt and more_caution is not None:
+        retries.caution, retries.search = more_caution, None
     elif failure.kind is FailureClass.MALFORMED and retries.slips < allowed:
         retries.slips += 1
         progress.loosen_sampling = True
@@ -112,10 +116,10 @@ def after_step_failure(
         progress.backoff = retry_wait(failure, retries.failures, clock)
         retries.failures += 1
     else:
-        _fall_back_or_fail(progress, models, End.failed(policy.code, failure.message))
+        fall_back_or_fail(progress, models, End.failed(policy.code, failure.message))
 
 
-def _fall_back_or_fail(progress: Progress, models: int, ending: End) -> None:
+def fall_back_or_fail(progress: Progress, models: int, ending: End) -> None:
     if progress.model_index + 1 < models:
         progress.model_index += 1
         progress.retries = Retries()
@@ -133,7 +137,7 @@ def after_hopeless_overflow(progress: Progress, models: int, *, can_shrink: bool
         progress.compaction = "overflow"
     else:
         message = "the input does not fit the model's context window"
-        _fall_back_or_fail(
+        fall_back_or_fail(
             progress, models, End.failed(FailureCode.CONTEXT_COMPACTION_FAILED, message)
         )
 
@@ -141,16 +145,17 @@ def after_hopeless_overflow(progress: Progress, models: int, *, can_shrink: bool
 def after_summary_failure(
     progress: Progress, failure: ProviderFailure, clock: Clock, *, is_larger: bool
 ) -> bool:
-    """Returns whether a summary is worth asking for again."""
-    retries = progress.retries
+    """Returns whether the same model is worth asking for the summary again."""
+    tries = progress.summary
     is_overflow = failure.kind is FailureClass.OVERFLOW or (failure.may_be_overflow and is_larger)
-    if failure.resend and retries.resends < MAX_RESENDS:
-        retries.resends += 1
-    elif is_overflow and retries.summary_shrinks < MAX_SUMMARY_SHRINKS:
-        retries.summary_shrinks += 1
-    elif retries.summary_failures < min(POLICIES[failure.kind].retries, MAX_SUMMARY_RETRIES):
-        progress.backoff = retry_wait(failure, retries.summary_failures, clock)
-        retries.summary_failures += 1
+    if failure.resend and tries.resends < MAX_RESENDS:
+        tries.resends += 1
+    elif is_overflow and tries.shrinks < MAX_SUMMARY_SHRINKS:
+        tries.shrinks += 1
+        tries.draft = ""
+    elif tries.failures < min(POLICIES[failure.kind].retries, MAX_SUMMARY_RETRIES):
+        progress.backoff = retry_wait(failure, tries.failures, clock)
+        tries.failures += 1
     else:
         return False
     return True
@@ -158,5 +163,5 @@ def after_summary_failure(
 
 def ask_for_summary_again(progress: Progress) -> bool:
     """An unusable summary was paid for, so it earns only one more try."""
-    progress.retries.summary_failures += 1
-    return progress.retries.summary_failures == 1
+    progress.summary.failures += 1
+    return progress.summary.failures == 1

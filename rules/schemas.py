@@ -1,12 +1,14 @@
-"""JSON and JSON Schema from callers, servers and models."""
+"""JSON and JSON Schema from callers, servers and models.
+
+A small schema can take any amount of time, so whatever works on a tenant's runs in a helper process.
+"""
 
 import json
 import math
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from fractions import Fraction
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 from jsonschema import (
     Draft3Validator,
@@ -19,8 +21,7 @@ from jsonschema import (
     validators,
 )
 from jsonschema.exceptions import best_match
-from pydantic_core import SchemaError as UnsupportedPattern
-from pydantic_core import SchemaValidator, core_schema, from_json
+from pydantic_core import from_json
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import specification_with
@@ -28,6 +29,7 @@ from referencing.jsonschema import specification_with
 from ..contracts import limits
 from ..contracts.text import one_line
 from . import schema_drafts
+from .patterns import BadPattern, matcher
 from .schema_drafts import Schema
 
 # From here on, floats are further apart than integers.
@@ -49,19 +51,27 @@ def is_json_object(text: str) -> bool:
         return False
 
 
-@lru_cache(maxsize=1024)
-def _linear_matcher(pattern: str) -> SchemaValidator | None:
-    try:
-        return SchemaValidator(core_schema.str_schema(pattern=pattern, regex_engine="rust-regex"))
-    except UnsupportedPattern:
-        return None
-
-
 def _pattern(_: object, pattern: str, value: object, __: object) -> Iterator[ValidationError]:
-    # A backtracking engine would let one caller's pattern stall every turn on the worker.
-    matcher = _linear_matcher(pattern)
-    if isinstance(value, str) and matcher and not matcher.isinstance_python(value):
+    if isinstance(value, str) and not matcher(pattern)(value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _identity(value: Any) -> Hashable:
+    """The same for values that JSON Schema calls equal: 1 and 1.0 are, but 1 and true are not."""
+    if isinstance(value, dict):
+        return frozenset((name, _identity(member)) for name, member in value.items())
+    if isinstance(value, list):
+        return tuple(map(_identity, value))
+    return (bool, value) if isinstance(value, bool) else cast(Hashable, _as_written(value))
+
+
+def _unique_items(_: object, wanted: bool, value: object, __: object) -> Iterator[ValidationError]:
+    # The library compares every pair of objects.
+    first_at: dict[Hashable, int] = {}
+    for index, item in enumerate(value if wanted and isinstance(value, list) else ()):
+        if (first := first_at.setdefault(_identity(item), index)) != index:
+            yield ValidationError(f"items {first} and {index} are the same, and must be unique")
+            return
 
 
 def _multiple_of(_: object, step: float, value: object, __: object) -> Iterator[ValidationError]:
@@ -96,6 +106,7 @@ def _validator_class(dialect: Any) -> Any:
         "dependencies": Draft7Validator.VALIDATORS["dependencies"],
         **dialect.VALIDATORS,
         "pattern": _pattern,
+        "uniqueItems": _unique_items,
         "divisibleBy" if dialect is Draft3Validator else "multipleOf": _multiple_of,
     }
     adapted = {keyword: _adapted(keyword, check) for keyword, check in checks.items()}
@@ -141,31 +152,46 @@ def _parse_object(text: str) -> Schema:
     return schema
 
 
-def _check_keywords(dialect: Any, schema: Schema, formats: FormatChecker) -> None:
+_FORMATS = FormatChecker(())
+
+
+@_FORMATS.checks("regex", raises=BadPattern)
+def _is_pattern(pattern: object) -> bool:
+    return not isinstance(pattern, str) or bool(matcher(pattern))
+
+
+def _check_keywords(dialect: Any, schema: Schema) -> None:
     try:
-        dialect.check_schema(schema, format_checker=formats)
+        dialect.check_schema(schema, format_checker=_FORMATS)
     except SchemaError as error:
-        raise ValueError(f"not a JSON Schema: {one_line(error.message)}") from None
+        raise ValueError(
+            f"not a JSON Schema: {one_line(str(error.cause or error.message))}"
+        ) from None
 
 
 def parse_schema(text: str) -> Schema:
     """A caller's schema, as it was written. Raises ValueError, saying what is wrong with it."""
     schema = _parse_object(text)
     _check_nodes(schema, 1)
-    dialect, current = _in_dialect(schema)
-    _check_keywords(dialect, current, dialect.FORMAT_CHECKER)
+    _check_keywords(*_in_dialect(schema))
     return schema
 
 
-_SERVER_FORMATS = FormatChecker(())
-
-
-@_SERVER_FORMATS.checks("regex", raises=re.error)
-def _is_pattern(pattern: object) -> bool:
-    """Servers write JavaScript's patterns, whose Unicode classes and named groups Python lacks."""
-    if isinstance(pattern, str) and not _linear_matcher(pattern):
-        re.compile(re.sub(r"\(\?<\w+>", "(", re.sub(r"\\[pP]\{[^}]*\}", "a", pattern)))
-    return True
+def first_bad_schema(texts: Mapping[str, str]) -> tuple[str, str] | None:
+    """Of a request's schemas by field: the first field that is wrong, and why."""
+    objects = 0
+    for field, text in texts.items():
+        try:
+            objects += sum(1 for _ in schema_drafts.subschemas(_parse_object(text)))
+            if objects > limits.SCHEMA_OBJECTS:
+                most = limits.SCHEMA_OBJECTS
+                raise ValueError(f"the schemas of a request may have {most} JSON objects at most")
+            kind = parse_schema(text).get("type", "object")
+            if field.endswith("parameters_json") and kind != "object":
+                raise ValueError("must describe an object")
+        except ValueError as error:
+            return field, str(error)
+    return None
 
 
 def _check_references(dialect: Any, schema: Schema) -> None:
@@ -191,7 +217,7 @@ def server_schema_problem(text: str) -> str | None:
     """Why a tool server's schema cannot be used, if so. The limits on callers do not apply."""
     try:
         dialect, current = _in_dialect(_parse_object(text))
-        _check_keywords(dialect, current, _SERVER_FORMATS)
+        _check_keywords(dialect, current)
         _check_references(dialect, current)
     except ValueError as error:
         return str(error)
@@ -209,7 +235,20 @@ def violation(schema: Schema, value: object) -> str | None:
         error = best_match(validator.iter_errors(value))
     except (Unresolvable, RecursionError):
         return "the schema has a reference that cannot be resolved"
+    except BadPattern as bad:
+        return str(bad)
+    except MemoryError:
+        raise
     except Exception as broken:
         # A reference may point at what is no schema.
         return f"the schema itself is broken ({type(broken).__name__})"
     return error and one_line(f"{error.json_path}: {error.message}")
+
+
+def text_violation(schema: Schema | str, text: str) -> str | None:
+    """The same for a value, and perhaps a schema, that are still JSON text."""
+    try:
+        value = parse_json(text)
+    except ValueError as error:
+        return f"not JSON: {error}"
+    return violation(json.loads(schema) if isinstance(schema, str) else schema, value)

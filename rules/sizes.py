@@ -28,6 +28,9 @@ FRAMING_BYTES = 32
 # What chat templates add to any request, and providers to one with tools.
 TEMPLATE_TOKENS = 64
 TOOL_PREAMBLE_TOKENS = 600
+# By default a request has up to seven images that the model has seen, of up to this size.
+_IMAGES_IN_MEMORY = 7
+_FITTED_IMAGE_BYTES = 2_500_000
 
 
 def _pieces(item: Item) -> Sequence[Part | Block]:
@@ -55,6 +58,13 @@ def text_bytes(item: Item) -> int:
         else:
             size += byte_size(piece.text)
     return size
+
+
+def memory_bytes(entries: Sequence[Entry]) -> int:
+    """About what an attempt keeps of a context: its text, and the images that it may send."""
+    images = [image for entry in entries for image in images_in(entry.item)][-_IMAGES_IN_MEMORY:]
+    image_bytes = sum(min(image.size_bytes, _FITTED_IMAGE_BYTES) for image in images)
+    return sum(text_bytes(entry.item) for entry in entries) + image_bytes
 
 
 def tokens(size_bytes: int) -> int:
@@ -112,3 +122,13 @@ def measure(
     new = tokens(new_bytes) + images * IMAGE_TOKENS
     expected = Usage(new, cache_read_tokens=reported) if cached else Usage(new + reported)
     return Size(expected, reported + overhead + new_bytes + images * IMAGE_TOKEN_ALLOWANCE)
+
+
+def looks_truncated(prompt_tokens: int, bound_tokens: int, window: int, output_cap: int) -> bool:
+    """Whether Ollama's count for a prompt that could have been too long shows that it was cut.
+
+    It drops the oldest messages until the rest just fit. If the last alone does not, it cuts that
+    to two or three tokens over half of the window.
+    """
+    is_halved = prompt_tokens - window // 2 in (2, 3)
+    return bound_tokens >= window and (prompt_tokens > window - output_cap or is_halved)

@@ -1,6 +1,5 @@
 """What a model's reply leads to."""
 
-import json
 import re
 from dataclasses import dataclass, replace
 
@@ -8,8 +7,7 @@ from ..contracts.errors import FailureCode
 from ..contracts.history import Artifact, Block, Call, Message, Note, Phase, ProviderTool
 from ..contracts.models import Finish, Reply
 from ..contracts.money import Report
-from ..contracts.turns import End, Progress, Retries, StopReason
-from .schemas import parse_json, violation
+from ..contracts.turns import End, Progress, Retries, StopReason, SummaryTries
 
 MAX_REPAIRS = 2
 MAX_CONTINUATIONS = 2
@@ -29,8 +27,17 @@ class Conclusion:
 
 
 @dataclass(frozen=True, slots=True)
+class Misfit:
+    """Why an answer does not satisfy the output schema."""
+
+    problem: str
+    can_be_repaired: bool = True
+
+
+@dataclass(frozen=True, slots=True)
 class Situation:
-    output_schema_json: str = ""
+    wants_json: bool = False
+    misfit: Misfit | None = None
     context_is_full: bool = False
     is_delegate: bool = False
 
@@ -39,7 +46,8 @@ def conclude(progress: Progress, reply: Reply, situation: Situation) -> Conclusi
     """Count the step, and stage the turn's ending if it has come."""
     progress.steps += 1
     progress.retries, progress.backoff, progress.carry = Retries(), None, ""
-    progress.lost_attempts = 0
+    progress.summary = SummaryTries()
+    progress.forget_losses()
     progress.just_compacted = progress.just_slept = progress.loosen_sampling = False
 
     blocks = reply.blocks
@@ -101,8 +109,10 @@ def _follow_up(
         if _spend_nudge(progress, situation):
             return Note(NUDGE, hidden=True)
         progress.ending = End.completed(StopReason.EMPTY_ANSWER)
-    elif situation.output_schema_json:
-        return _check_output(progress, answer, situation.output_schema_json)
+    elif situation.misfit:
+        return _repair(progress, situation.misfit)
+    elif situation.wants_json:
+        progress.ending = End.completed(StopReason.ANSWERED, _unfenced(answer))
     else:
         progress.ending = End.completed(StopReason.ANSWERED, answer)
     return None
@@ -115,20 +125,25 @@ def _spend_nudge(progress: Progress, situation: Situation) -> bool:
     return True
 
 
-def _check_output(progress: Progress, answer: str, schema_json: str) -> Note | None:
+def json_answer(reply: Reply) -> str | None:
+    """The text to check against an output schema, if the reply is a whole answer."""
+    is_whole = reply.finish is Finish.STOP and not reply.carry
+    has_calls = any(isinstance(block, Call) for block in reply.blocks)
+    answer = _answer(reply.blocks) if is_whole and not has_calls else None
+    return answer and _unfenced(answer)
+
+
+def _unfenced(answer: str) -> str:
     fenced = _FENCED.fullmatch(answer.strip())
-    bare = fenced[1].strip() if fenced else answer
-    try:
-        problem = violation(json.loads(schema_json), parse_json(bare))
-    except ValueError as error:
-        problem = f"not JSON: {error}"
-    if problem is None:
-        progress.ending = End.completed(StopReason.ANSWERED, bare)
-    elif progress.repairs < MAX_REPAIRS:
+    return fenced[1].strip() if fenced else answer
+
+
+def _repair(progress: Progress, misfit: Misfit) -> Note | None:
+    if misfit.can_be_repaired and progress.repairs < MAX_REPAIRS:
         progress.repairs += 1
+        problem = misfit.problem
         return Note(f"Your answer does not fit the schema ({problem}). Send only corrected JSON.")
-    else:
-        progress.ending = End.failed(FailureCode.OUTPUT_INVALID, problem)
+    progress.ending = End.failed(FailureCode.OUTPUT_INVALID, misfit.problem)
     return None
 
 

@@ -60,7 +60,7 @@ def keeps_failing(progress: Progress, receipt: Receipt) -> bool:
 
 def record_result(progress: Progress, receipt: Receipt, is_error: bool) -> None:
     progress.receipts.remove(receipt)
-    progress.lost_attempts = 0
+    progress.forget_losses()
     failing, times = progress.failing
     if is_error:
         progress.failing = (receipt.digest, times + 1 if failing == receipt.digest else 1)

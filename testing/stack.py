@@ -42,6 +42,15 @@ _TEMPORAL_SETTINGS = {
 _claims: list[socket.socket] = []
 _chance = random.SystemRandom()
 
+# Lists the addresses of the services that a stack has started.
+EMBEDDED = "TURNGATE_EMBEDDED"
+# What a stack sets for each service that it starts. The first is the address.
+_SERVICE_VARIABLES = [
+    ["TURNGATE_DATABASE_URL"],
+    ["TURNGATE_TEMPORAL_ADDRESS", "TURNGATE_TEMPORAL_UI"],
+    [f"TURNGATE_S3_{name}" for name in ("ENDPOINT", "REGION", "ACCESS_KEY", "SECRET_KEY")],
+]
+
 
 def free_port(usual: int | None = None) -> int:
     """Others are drawn from below the range that the kernel gives to outgoing connections.
@@ -69,6 +78,16 @@ def write_env(path: Path, variables: Mapping[str, str]) -> None:
     draft.touch(mode=0o600)
     draft.write_text("".join(f"{name}={shlex.quote(value)}\n" for name, value in variables.items()))
     draft.rename(path)
+
+
+def embedded_variables(environ: Mapping[str, str]) -> list[str]:
+    """Those that a shell has read from an `env` file, and that name its embedded services.
+
+    They must not be taken for services of the user's own, which would then not be started.
+    """
+    addresses = environ.get(EMBEDDED, "").split()
+    services = [names for names in _SERVICE_VARIABLES if environ.get(names[0]) in addresses]
+    return [name for names in [*services, [EMBEDDED]] for name in names if name in environ]
 
 
 def answers(port: int, path: str, statuses: tuple[int, ...] = (200,)) -> bool:
@@ -129,6 +148,12 @@ class Stack:
         services = ("TURNGATE_DATABASE_", "TURNGATE_TEMPORAL_", "TURNGATE_S3_")
         self.env = {k: v for k, v in self._given.items() if k.startswith(services)} | self.env
         return dict(self.env)
+
+    @property
+    def embedded_addresses(self) -> str:
+        """The value for `EMBEDDED`."""
+        names = (names[0] for names in _SERVICE_VARIABLES)
+        return " ".join(self.env[name] for name in names if name not in self._given)
 
     def _port(self, usual: int | None = None) -> int:
         return free_port(usual if self._usual_ports else None)

@@ -8,13 +8,14 @@ from typing import Any
 
 from ..artifacts.store import Store, Unreadable
 from ..contracts import limits, pb
-from ..contracts.config import DAY, ToolRules, TurnsConfig
+from ..contracts.config import DAY, Config, ToolRules
 from ..contracts.history import Call, Text
 from ..contracts.models import Model, ToolSpec
 from ..contracts.text import byte_size
 from ..contracts.turns import End, StopReason
 from ..db import artifacts, notes
-from ..db.delegation import delegate
+from ..db.accounts import read_access
+from ..db.delegation import count_delegates, delegate
 from ..db.queue import Frozen
 from ..db.receipts import finish_call, open_action, receipt_of
 from ..db.rows import TurnRow
@@ -80,10 +81,11 @@ NAMES = {*SPECS, "delegate"}
 
 @dataclass(frozen=True, slots=True)
 class Builtins:
-    config: TurnsConfig
+    config: Config
     frozen: Frozen
     store: Store
     find_model: Callable[[str], Model]
+    default_model: str
 
     def tool(self, name: str) -> InternalTool | ExternalTool:
         if name == "read_artifact":
@@ -95,7 +97,9 @@ class Builtins:
     def caller_tool(self, tool: pb.CallerTool) -> InternalTool:
         async def apply(tx: Transaction, turn: TurnRow, call: Call, _: Arguments) -> None:
             action = pb.Action(kind=pb.ACTION_KIND_CALLER_TOOL)
-            await open_action(tx, turn, call, action, self.config.action_seconds)
+            longest = self.config.turns.action_seconds
+            await open_action(tx, turn, call, action, min(tool.timeout_seconds or longest, longest))
+            receipt_of(turn, call.id).idempotent = tool.idempotent
 
         schema = {"type": "object", **json.loads(tool.parameters_json or '{"properties": {}}')}
         return InternalTool(ToolSpec(tool.name, tool.description, schema), ToolRules(), apply)
@@ -104,7 +108,7 @@ class Builtins:
         action = pb.Action(
             kind=pb.ACTION_KIND_QUESTION, prompt=given["question"], choices=given.get("choices")
         )
-        await open_action(tx, turn, call, action, self.config.action_seconds)
+        await open_action(tx, turn, call, action, self.config.turns.action_seconds)
 
     async def sleep(self, tx: Transaction, turn: TurnRow, call: Call, given: Arguments) -> None:
         receipt = receipt_of(turn, call.id)
@@ -118,15 +122,18 @@ class Builtins:
 
     ask_parent = wait_for_input
 
+    def _notebook(self, tx: Transaction, turn: TurnRow) -> notes.Notebook:
+        is_shared = self.frozen.agent.shared_notes or turn.progress.has_other_user
+        user = "" if is_shared else turn.user_name
+        return notes.Notebook(tx.connection, turn.account_id, tx.session_of(turn).workspace, user)
+
     async def memory_read(
         self, tx: Transaction, turn: TurnRow, call: Call, given: Arguments
     ) -> None:
-        session = tx.session_of(turn)
-        muted = await notes.muted_names(tx, session)
+        notebook = self._notebook(tx, turn)
+        muted = await notes.muted_names(tx.connection, tx.session_of(turn))
         if names := given.get("names"):
-            found = await notes.read_notes(
-                tx, session, [name for name in names if name not in muted]
-            )
+            found = await notebook.read([name for name in names if name not in muted])
             said: object = {
                 name: {"text": found[name]}
                 if name in found
@@ -134,19 +141,23 @@ class Builtins:
                 for name in names
             }
         else:
-            said = {"notes": [n for n in await notes.note_names(tx, session) if n not in muted]}
+            said = {"notes": [name for name in await notebook.names() if name not in muted]}
         finish_call(tx, turn, call.id, json.dumps(said, ensure_ascii=False))
 
     async def memory_write(
         self, tx: Transaction, turn: TurnRow, call: Call, given: Arguments
     ) -> None:
-        session, name, text = tx.session_of(turn), given["name"], given["text"]
-        if name in await notes.muted_names(tx, session):
+        notebook, name, text = self._notebook(tx, turn), given["name"], given["text"]
+        if turn.user_name and not (notebook.user or self.frozen.agent.shared_notes):
+            raise ToolError("Several users have spoken in this turn, so it cannot change notes.")
+        if name in await notes.muted_names(tx.connection, tx.session_of(turn)):
             raise ToolError(f"The note {name!r} is muted in this session.")
         if len(json.dumps(text, ensure_ascii=False).encode()) > limits.NOTE_BYTES:
             raise ToolError(f"A note may have {limits.NOTE_BYTES} bytes at most.")
-        if not await notes.write_note(tx, session, name, text):
+        if not await notebook.write(name, text):
             raise ToolError(f"There are already {limits.NOTES} notes. Delete or merge some.")
+        if not text and await notebook.read([name]):
+            raise ToolError("A shared note of this name remains. It is not this user's to delete.")
         finish_call(tx, turn, call.id, "Saved." if text else "Deleted.")
 
     def _delegate_spec(self) -> ToolSpec:
@@ -163,14 +174,22 @@ class Builtins:
     async def delegate(self, tx: Transaction, turn: TurnRow, call: Call, given: Arguments) -> None:
         if sum(r.state == "delegate" for r in turn.progress.receipts) >= limits.OPEN_DELEGATES:
             raise ToolError(f"At most {limits.OPEN_DELEGATES} delegates can work for you at once.")
+        open_count, total = await count_delegates(tx, turn)
+        if open_count >= limits.OPEN_DELEGATES_IN_TREE:
+            raise ToolError(f"{open_count} delegates already work on this turn, which is the most.")
+        if total >= limits.DELEGATES_IN_TREE:
+            raise ToolError(f"This turn has had {total} delegates, and can have no more.")
         if not given["task"].strip():
             raise ToolError("The task is blank.")
         [agent] = [sub.agent for sub in self.frozen.agent.sub_agents if sub.name == given["agent"]]
+        access = await read_access(tx.connection, turn.account_id)
+        if denial := access.first_denial(self.config, self.default_model, agent):
+            raise ToolError(f"That agent cannot run: {denial}")
         try:
             plan = freeze(agent, self.find_model, self.frozen.plan.markup_percent)
         except LookupError as error:
             raise ToolError(f"That agent cannot run: {error}") from None
-        task, seconds = given["task"], self.config.delegate_seconds
+        task, seconds = given["task"], self.config.turns.delegate_seconds
         await delegate(tx, turn, call.id, Frozen(agent, plan), given.get("name"), task, seconds)
 
     async def read_artifact(self, call: Call, _: ToolContext) -> Result:
@@ -183,7 +202,7 @@ class Builtins:
             raise ToolError(f"This session has no stored output {artifact_id!r}.")
         if start >= receipt.size_bytes:
             raise ToolError(f"The artifact has only {receipt.size_bytes} bytes.")
-        cap = tool_output_bytes(self.config.tool_output_tokens, self.frozen.plan.models[0])
+        cap = tool_output_bytes(self.config.turns.tool_output_tokens, self.frozen.plan.models[0])
         try:
             # A page with its footer stays under the cap that would store it again.
             page = await store.read(artifact_id, start, cap - 100)

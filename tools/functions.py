@@ -1,7 +1,6 @@
 """The operator's Python functions as tools."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -10,13 +9,11 @@ from pydantic import ValidationError
 from ..contracts.config import Config, PythonToolConfig, first_problem
 from ..contracts.history import Call
 from ..contracts.models import ToolSpec
+from ..isolation.threads import BLOCKING_CALLS
 from ..rules.function_calls import run_function
 from ..rules.signatures import Signature
 from .context import ToolContext, ToolError
 from .tool import ExternalTool, Result, load_plugin
-
-# Blocking tools have threads of their own, so that slow ones cannot hold up name look-ups.
-_threads = ThreadPoolExecutor(256, "tool")
 
 
 def load_functions(config: Config) -> dict[str, ExternalTool]:
@@ -36,6 +33,6 @@ def _tool(name: str, rules: PythonToolConfig, function: Callable[..., Any]) -> E
             bound = signature.bind(call.arguments, context)
         except ValidationError as error:
             raise ToolError(f"Invalid arguments: {first_problem(error)}") from None
-        return Result(await run_function(bound, _threads))
+        return Result(await run_function(bound, BLOCKING_CALLS))
 
     return ExternalTool(ToolSpec(name, signature.description, signature.parameters), rules, run)

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import re
 from contextlib import AsyncExitStack
 from dataclasses import asdict
 from typing import Any
@@ -9,14 +11,17 @@ from typing import Any
 import httpx2
 import mcp
 import mcp_types
+import structlog
 from mcp.client import MCPMessage, SendNext, Transport
 from mcp.client.streamable_http import streamable_http_client
 
 from ..contracts import limits
 from ..contracts.config import McpConfig
+from ..contracts.history import Text
 from ..contracts.ids import new_id
 from ..contracts.proxies import proxy_for, proxy_variables
 from ..contracts.settings import secret_from
+from ..rules.redaction import without_secrets
 from .context import ToolContext, ToolError
 from .mcp_content import read_answer
 from .mcp_failures import cause_of, check_status, is_connection_lost, outcome_of, was_not_run
@@ -24,7 +29,9 @@ from .mcp_listing import ListingFilter
 from .mcp_stdio import watched_stdio
 from .tool import OutcomeUnknown, Result, Unreachable
 
-_MAX_LISTED_TOOLS = 1_000
+log = structlog.get_logger()
+
+_MAX_LISTED_TOOLS = 2_000
 
 
 class Connection:
@@ -112,24 +119,46 @@ class Connection:
         try:
             async with asyncio.timeout(self.config.connect_seconds):
                 client, cursor = await asyncio.shield(self._client), None
-                while len(tools) < _MAX_LISTED_TOOLS:
+                while True:
                     page = await client.list_tools(cursor=cursor)
                     tools += page.tools
+                    if len(tools) > _MAX_LISTED_TOOLS:
+                        raise Unreachable(f"it lists more than {_MAX_LISTED_TOOLS} tools")
                     if not (cursor := page.next_cursor):
                         break
         except Exception as error:
             self.close()
-            raise (
-                error if isinstance(error, Unreachable) else Unreachable(cause_of(error))
-            ) from None
+            cause = str(error) if isinstance(error, Unreachable) else cause_of(error)
+            error_id = new_id("err")
+            log.warning(
+                "an MCP server is unavailable",
+                server=self._name,
+                error=without_secrets(cause, self._secrets()),
+                error_id=error_id,
+            )
+            raise Unreachable(f"{_kind_of(cause)}; error {error_id}") from None
         return tools
+
+    def _secrets(self) -> list[str]:
+        """What the operator has told the server, which its errors may repeat."""
+        config = self.config
+        variables = filter(None, [*config.pass_env, config.bearer_token_env])
+        given = [*config.headers.values(), *config.env.values(), config.url or ""]
+        url = httpx2.URL(config.url or "")
+        return [
+            *(os.environ.get(variable, "").strip() for variable in variables),
+            *given,
+            *(value.rpartition(" ")[2] for value in config.headers.values()),
+            *(url.netloc.decode(), *url.params.values()),
+        ]
 
     async def call(self, tool: str, arguments: str, context: ToolContext) -> Result:
         """Raises ToolError where the outcome is known, and otherwise OutcomeUnknown."""
         try:
             client = await asyncio.shield(self._client)
         except Unreachable as error:
-            raise ToolError(f"Server {self._name} is unavailable ({error}).") from None
+            cause = _kind_of(str(error))
+            raise ToolError(f"Server {self._name} is unavailable ({cause}).") from None
         meta: Any = {f"turngate/{name}": value for name, value in asdict(context).items()}
         self._calls.add(ended := asyncio.Event())
         try:
@@ -137,11 +166,20 @@ class Connection:
         except Exception as error:
             if is_connection_lost(error):
                 self.close()
-            raise outcome_of(self._name, error) from None
+            outcome = outcome_of(self._name, error)
+            raise type(outcome)(without_secrets(str(outcome), self._secrets())) from None
         finally:
             self._calls.remove(ended)
             ended.set()
-        return read_answer(result.structured_content["answer"])
+        answer = read_answer(result.structured_content["answer"])
+        if not answer.is_error:
+            return answer
+        secrets = self._secrets()
+        content = [
+            Text(without_secrets(part.text, secrets)) if isinstance(part, Text) else part
+            for part in answer.content
+        ]
+        return Result(content, is_error=True)
 
     async def _before_validation(self, message: MCPMessage[Any], send: SendNext) -> Any:
         """SDK middleware. The SDK refuses a whole result over one flaw, so we read results first."""
@@ -159,6 +197,11 @@ class Connection:
             wrapped = {"answer": answer}
             return {"resultType": "complete", "content": [], "structuredContent": wrapped}
         return answer
+
+
+def _kind_of(cause: str) -> str:
+    """Such as an error's type or an HTTP status. What follows that is for the operator alone."""
+    return re.split("[:,]", cause)[0]
 
 
 def _asks_to_be_called_again(answer: dict[str, Any]) -> bool:

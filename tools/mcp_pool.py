@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from ..contracts.config import McpConfig, ToolRules
 from ..contracts.history import Call
 from ..contracts.models import ToolSpec
 from ..contracts.text import one_line, well_formed
+from ..isolation.shares import Shares
 from .context import ToolContext, ToolError
 from .tool import ExternalTool, Result, Unreachable
 
@@ -49,15 +50,25 @@ def load_sdk() -> "type[Connection]":
 class McpPool:
     def __init__(self) -> None:
         self._connections: dict[_Key, Connection] = {}
+        # By a server's name and limit, which a reload can change.
+        self._shares: dict[tuple[str, int], Shares] = {}
         self._users: Counter[_Key] = Counter()
         # In the order in which they fell idle.
         self._idle: dict[_Key, asyncio.TimerHandle] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._connecting: dict[_Key, asyncio.Lock] = {}
 
+    @asynccontextmanager
+    async def using(self, server: Server) -> AsyncIterator[None]:
+        """Waits until the account has room for a connection to the server, and keeps that room."""
+        most = server.config.max_connections
+        if (server.name, most) not in self._shares:
+            self._shares[server.name, most] = Shares(most, greed=9)
+        with await self._shares[server.name, most].take(), self._kept_open(server):
+            yield
+
     @contextmanager
-    def using(self, server: Server) -> Iterator[None]:
-        """Keeps the session's connection from being closed as idle."""
+    def _kept_open(self, server: Server) -> Iterator[None]:
         key = server.key
         if timer := self._idle.pop(key, None):
             timer.cancel()
@@ -93,9 +104,8 @@ class McpPool:
     def _connect(self, server: Server) -> "Connection":
         self._close(server.key)
         others = [k for k, c in self._connections.items() if k[1] == server.name and c.is_open]
-        if len(others) >= server.config.max_connections:
-            if not (idle := next((key for key in self._idle if key in others), None)):
-                raise Unreachable(f"all {len(others)} connections to it are in use")
+        idle = next((key for key in self._idle if key in others), None)
+        if idle and len(others) >= server.config.max_connections:
             self._close(idle)
         connection = load_sdk()(server.name, server.config, server.session_id, str(server.folder))
         self._connections[server.key] = connection

@@ -3,23 +3,21 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Mapping
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-
-import structlog
 
 from ..contracts import limits, pb
 from ..contracts.config import Config, Policy
 from ..contracts.models import ToolSpec
 from ..contracts.text import head_and_tail, well_formed
+from ..contracts.turns import ContextState
 from ..db.rows import SessionRow
 from ..rules.tools import offered_name, strictest
-from . import builtins
+from . import builtins, overflow
 from .builtins import Builtins
 from .mcp_pool import McpPool, Server
 from .tool import ExternalTool, Tool, Unreachable
 
-log = structlog.get_logger()
 _POLICIES: dict[int, Policy] = {pb.TOOL_POLICY_ASK: "ask", pb.TOOL_POLICY_DENY: "deny"}
 # What is stored for a server whose tools the model has been told are missing.
 _DOWN = "unavailable"
@@ -37,7 +35,10 @@ class Toolbox:
         self.unavailable: dict[str, str] = {}
         # What the MCP servers say about using their tools, for the model's prompt.
         self.instructions = ""
-        self._offers: dict[bool, tuple[list[ToolSpec], str]] = {}
+        self._always: list[ToolSpec] = []
+        self._loadable: list[ToolSpec] = []
+        self._paging: list[ToolSpec] = []
+        self._offers: dict[tuple[object, ...], tuple[list[ToolSpec], str]] = {}
 
     def add(self, tool: Tool, source: str, ref: pb.ToolRef | None = None) -> None:
         """An agent's policy can only tighten the operator's."""
@@ -55,16 +56,26 @@ class Toolbox:
             self.owners[name] = source
         self.tools[name] = replace(tool, spec=replace(tool.spec, name=name), rules=rules)
 
-    def offer(self, has_stored_output: bool) -> tuple[list[ToolSpec], str]:
+    def plan_offer(self, provider_tools: int) -> None:
+        """Once all are added: choose what each request offers, beside the provider's own tools."""
+        specs = [tool.spec for tool in self.tools.values() if tool.rules.policy != "deny"]
+        self._paging = [spec for spec in specs if spec.name == "read_artifact"]
+        specs = [spec for spec in specs if spec not in self._paging]
+        self._always, self._loadable = overflow.split(specs, provider_tools + 1)
+        if self._loadable:
+            name = offered_name("load_tools", "turngate", self.tools)
+            self.tools[name] = overflow.loader(name, self._loadable)
+            self._always.append(self.tools[name].spec)
+
+    def offer(self, state: ContextState) -> tuple[list[ToolSpec], str]:
         """What the model is offered, and the same as JSON."""
-        if has_stored_output not in self._offers:
-            specs = [tool.spec for tool in self.tools.values() if tool.rules.policy != "deny"]
-            paging = [spec for spec in specs if spec.name == "read_artifact"]
-            specs = [spec for spec in specs if spec not in paging][: limits.TOOLS - 1]
-            specs += paging * has_stored_output
+        key = (state.has_stored_output, *state.loaded_tools)
+        if key not in self._offers:
+            loaded = [spec for spec in self._loadable if spec.name in state.loaded_tools]
+            specs = [*self._always, *loaded, *self._paging * state.has_stored_output]
             text = json.dumps([(s.name, s.description, s.parameters) for s in specs])
-            self._offers[has_stored_output] = (specs, text)
-        return self._offers[has_stored_output]
+            self._offers = {key: (specs, text)}
+        return self._offers[key]
 
     def collect_instructions(self) -> None:
         """From each server that has a tool which the model may call, in the order of their names."""
@@ -117,7 +128,6 @@ class Toolbox:
         try:
             return await self._pool.tools(server)
         except Unreachable as error:
-            log.warning("an MCP server is unavailable", server=server.name, error=str(error))
             self.unavailable[server.name] = str(error)
             return []
 
@@ -144,16 +154,19 @@ async def open_toolbox(
         if implied.get(name, name in refs):
             box.add(own.tool(name), "", refs.get(name))
     for caller_tool in agent.caller_tools:
-        box.add(own.caller_tool(caller_tool), "caller")
+        box.add(own.caller_tool(caller_tool), "caller", pb.ToolRef(policy=caller_tool.policy))
     for name, ref in refs.items():
         if name in functions:
             box.add(functions[name], "python", ref)
-    with ExitStack() as stack:
-        for server in servers:
-            stack.enter_context(pool.using(server))
+    async with AsyncExitStack() as stack:
+        # All turns take their places in one order, so that no two wait for each other.
+        for server in sorted(servers, key=lambda server: server.name):
+            await stack.enter_async_context(pool.using(server))
         listings = await asyncio.gather(*map(box.list_tools, servers))
         for server, listed in zip(servers, listings, strict=True):
             for tool in listed:
                 box.add(tool, server.name, refs[server.name])
         box.collect_instructions()
+        models = own.frozen.plan.models
+        box.plan_offer(max(len(refs.keys() & model.provider_tools) for model in models))
         yield box

@@ -26,41 +26,43 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from turngate.contracts.v1 import content_pb2 as turngate_dot_v1_dot_content__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19turngate/v1/billing.proto\x12\x0bturngate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turngate/v1/content.proto\"\x84\x01\n\x07\x41\x63\x63ount\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0e\x62\x61lance_micros\x18\x02 \x01(\x03\x12\x13\n\x0bheld_micros\x18\x03 \x01(\x03\x12(\n\x05terms\x18\x04 \x01(\x0b\x32\x19.turngate.v1.AccountTerms\x12\x16\n\x0e\x61rtifact_bytes\x18\x05 \x01(\x03\"\xa6\x02\n\x0c\x41\x63\x63ountTerms\x12\x1f\n\x12\x63redit_line_micros\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x1b\n\x0emarkup_percent\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x1f\n\x12low_balance_micros\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12!\n\x14max_concurrent_calls\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12!\n\x14\x61rtifact_quota_bytes\x18\x05 \x01(\x03H\x04\x88\x01\x01\x42\x15\n\x13_credit_line_microsB\x11\n\x0f_markup_percentB\x15\n\x13_low_balance_microsB\x17\n\x15_max_concurrent_callsB\x17\n\x15_artifact_quota_bytes\"\xe0\x01\n\x05Limit\x12\n\n\x02id\x18\x01 \x01(\t\x12&\n\x05scope\x18\x02 \x01(\x0e\x32\x17.turngate.v1.LimitScope\x12\x0f\n\x07subject\x18\x03 \x01(\t\x12&\n\x05meter\x18\x04 \x01(\x0e\x32\x17.turngate.v1.LimitMeter\x12(\n\x06period\x18\x05 \x01(\x0e\x32\x18.turngate.v1.LimitPeriod\x12\x0e\n\x06\x61mount\x18\x06 \x01(\x03\x12\x0c\n\x04used\x18\x07 \x01(\x03\x12\x0c\n\x04held\x18\x08 \x01(\x03\x12\x14\n\x0cset_by_admin\x18\t \x01(\x08\"\xd7\x03\n\rUsageRecorded\x12\x15\n\rmodel_call_id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0f\n\x07turn_id\x18\x03 \x01(\t\x12\x11\n\tworkspace\x18\x04 \x01(\t\x12\x0c\n\x04user\x18\x05 \x01(\t\x12\r\n\x05model\x18\x06 \x01(\t\x12\x0f\n\x07purpose\x18\x07 \x01(\t\x12!\n\x05usage\x18\x08 \x01(\x0b\x32\x12.turngate.v1.Usage\x12\x11\n\testimated\x18\t \x01(\x08\x12\x18\n\x0b\x63ost_micros\x18\n \x01(\x03H\x00\x88\x01\x01\x12\x16\n\x0e\x63harged_micros\x18\x0b \x01(\x03\x12)\n\nline_items\x18\x0c \x03(\x0b\x32\x15.turngate.v1.LineItem\x12\x0f\n\x07outcome\x18\r \x01(\t\x12\x1a\n\x12uncollected_micros\x18\x0e \x01(\x03\x12\x1c\n\x14provider_response_id\x18\x0f \x01(\t\x12\x14\n\x0cserved_model\x18\x10 \x01(\t\x12\x14\n\x0cservice_tier\x18\x11 \x01(\t\x12\x19\n\x11\x65xternally_billed\x18\x12 \x01(\x08\x12\x14\n\x0croot_turn_id\x18\x13 \x01(\tB\x0e\n\x0c_cost_micros\"9\n\x08LineItem\x12\r\n\x05meter\x18\x01 \x01(\t\x12\x10\n\x08quantity\x18\x02 \x01(\x03\x12\x0c\n\x04rate\x18\x03 \x01(\t\"\xa8\x01\n\x0eUsageCorrected\x12\x15\n\rmodel_call_id\x18\x01 \x01(\t\x12!\n\x05usage\x18\x02 \x01(\x0b\x32\x12.turngate.v1.Usage\x12\x18\n\x0b\x63ost_micros\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x1c\n\x14provider_response_id\x18\x04 \x01(\t\x12\x14\n\x0cserved_model\x18\x05 \x01(\tB\x0e\n\x0c_cost_micros\":\n\rCreditGranted\x12\x15\n\ramount_micros\x18\x01 \x01(\x03\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"L\n\x0f\x42\x61lanceAdjusted\x12\x15\n\ramount_micros\x18\x01 \x01(\x03\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"b\n\x0e\x43hargeRefunded\x12\x15\n\ramount_micros\x18\x01 \x01(\x03\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x15\n\rmodel_call_id\x18\x04 \x01(\t\"&\n\nLowBalance\x12\x18\n\x10threshold_micros\x18\x01 \x01(\x03\"B\n\x0cLimitReached\x12!\n\x05limit\x18\x01 \x01(\x0b\x32\x12.turngate.v1.Limit\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\"\x92\x04\n\x0c\x42illingEvent\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\naccount_id\x18\x02 \x01(\t\x12\x18\n\x10\x61\x63\x63ount_sequence\x18\x03 \x01(\x03\x12(\n\x04time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1c\n\x14\x62\x61lance_after_micros\x18\x05 \x01(\x03\x12\x34\n\x0eusage_recorded\x18\n \x01(\x0b\x32\x1a.turngate.v1.UsageRecordedH\x00\x12\x34\n\x0e\x63redit_granted\x18\x0b \x01(\x0b\x32\x1a.turngate.v1.CreditGrantedH\x00\x12\x36\n\x0fusage_corrected\x18\x0c \x01(\x0b\x32\x1b.turngate.v1.UsageCorrectedH\x00\x12\x38\n\x10\x62\x61lance_adjusted\x18\r \x01(\x0b\x32\x1c.turngate.v1.BalanceAdjustedH\x00\x12\x36\n\x0f\x63harge_refunded\x18\x0e \x01(\x0b\x32\x1b.turngate.v1.ChargeRefundedH\x00\x12.\n\x0blow_balance\x18\x0f \x01(\x0b\x32\x17.turngate.v1.LowBalanceH\x00\x12\x32\n\rlimit_reached\x18\x10 \x01(\x0b\x32\x19.turngate.v1.LimitReachedH\x00\x42\x06\n\x04kind*\xa2\x01\n\nLimitScope\x12\x1b\n\x17LIMIT_SCOPE_UNSPECIFIED\x10\x00\x12\x17\n\x13LIMIT_SCOPE_ACCOUNT\x10\x01\x12\x19\n\x15LIMIT_SCOPE_WORKSPACE\x10\x02\x12\x14\n\x10LIMIT_SCOPE_USER\x10\x03\x12\x17\n\x13LIMIT_SCOPE_SESSION\x10\x04\x12\x14\n\x10LIMIT_SCOPE_TURN\x10\x05*n\n\nLimitMeter\x12\x1b\n\x17LIMIT_METER_UNSPECIFIED\x10\x00\x12\x14\n\x10LIMIT_METER_COST\x10\x01\x12\x16\n\x12LIMIT_METER_TOKENS\x10\x02\x12\x15\n\x11LIMIT_METER_TURNS\x10\x03*Y\n\x0bLimitPeriod\x12\x1c\n\x18LIMIT_PERIOD_UNSPECIFIED\x10\x00\x12\x14\n\x10LIMIT_PERIOD_DAY\x10\x01\x12\x16\n\x12LIMIT_PERIOD_MONTH\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19turngate/v1/billing.proto\x12\x0bturngate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turngate/v1/content.proto\"\x84\x01\n\x07\x41\x63\x63ount\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0e\x62\x61lance_micros\x18\x02 \x01(\x03\x12\x13\n\x0bheld_micros\x18\x03 \x01(\x03\x12(\n\x05terms\x18\x04 \x01(\x0b\x32\x19.turngate.v1.AccountTerms\x12\x16\n\x0e\x61rtifact_bytes\x18\x05 \x01(\x03\"\xcb\x02\n\x0c\x41\x63\x63ountTerms\x12\x1f\n\x12\x63redit_line_micros\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x1b\n\x0emarkup_percent\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x1f\n\x12low_balance_micros\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12!\n\x14max_concurrent_calls\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12!\n\x14\x61rtifact_quota_bytes\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12#\n\x06\x61\x63\x63\x65ss\x18\x06 \x01(\x0b\x32\x13.turngate.v1.AccessB\x15\n\x13_credit_line_microsB\x11\n\x0f_markup_percentB\x15\n\x13_low_balance_microsB\x17\n\x15_max_concurrent_callsB\x17\n\x15_artifact_quota_bytes\"\'\n\x06\x41\x63\x63\x65ss\x12\x0e\n\x06models\x18\x01 \x03(\t\x12\r\n\x05tools\x18\x02 \x03(\t\"\xe0\x01\n\x05Limit\x12\n\n\x02id\x18\x01 \x01(\t\x12&\n\x05scope\x18\x02 \x01(\x0e\x32\x17.turngate.v1.LimitScope\x12\x0f\n\x07subject\x18\x03 \x01(\t\x12&\n\x05meter\x18\x04 \x01(\x0e\x32\x17.turngate.v1.LimitMeter\x12(\n\x06period\x18\x05 \x01(\x0e\x32\x18.turngate.v1.LimitPeriod\x12\x0e\n\x06\x61mount\x18\x06 \x01(\x03\x12\x0c\n\x04used\x18\x07 \x01(\x03\x12\x0c\n\x04held\x18\x08 \x01(\x03\x12\x14\n\x0cset_by_admin\x18\t \x01(\x08\"\xd7\x03\n\rUsageRecorded\x12\x15\n\rmodel_call_id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0f\n\x07turn_id\x18\x03 \x01(\t\x12\x11\n\tworkspace\x18\x04 \x01(\t\x12\x0c\n\x04user\x18\x05 \x01(\t\x12\r\n\x05model\x18\x06 \x01(\t\x12\x0f\n\x07purpose\x18\x07 \x01(\t\x12!\n\x05usage\x18\x08 \x01(\x0b\x32\x12.turngate.v1.Usage\x12\x11\n\testimated\x18\t \x01(\x08\x12\x18\n\x0b\x63ost_micros\x18\n \x01(\x03H\x00\x88\x01\x01\x12\x16\n\x0e\x63harged_micros\x18\x0b \x01(\x03\x12)\n\nline_items\x18\x0c \x03(\x0b\x32\x15.turngate.v1.LineItem\x12\x0f\n\x07outcome\x18\r \x01(\t\x12\x1a\n\x12uncollected_micros\x18\x0e \x01(\x03\x12\x1c\n\x14provider_response_id\x18\x0f \x01(\t\x12\x14\n\x0cserved_model\x18\x10 \x01(\t\x12\x14\n\x0cservice_tier\x18\x11 \x01(\t\x12\x19\n\x11\x65xternally_billed\x18\x12 \x01(\x08\x12\x14\n\x0croot_turn_id\x18\x13 \x01(\tB\x0e\n\x0c_cost_micros\"9\n\x08LineItem\x12\r\n\x05meter\x18\x01 \x01(\t\x12\x10\n\x08quantity\x18\x02 \x01(\x03\x12\x0c\n\x04rate\x18\x03 \x01(\t\"\xa8\x01\n\x0eUsageCorrected\x12\x15\n\rmodel_call_id\x18\x01 \x01(\t\x12!\n\x05usage\x18\x02 \x01(\x0b\x32\x12.turngate.v1.Usage\x12\x18\n\x0b\x63ost_micros\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x1c\n\x14provider_response_id\x18\x04 \x01(\t\x12\x14\n\x0cserved_model\x18\x05 \x01(\tB\x0e\n\x0c_cost_micros\":\n\rCreditGranted\x12\x15\n\ramount_micros\x18\x01 \x01(\x03\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"L\n\x0f\x42\x61lanceAdjusted\x12\x15\n\ramount_micros\x18\x01 \x01(\x03\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"b\n\x0e\x43hargeRefunded\x12\x15\n\ramount_micros\x18\x01 \x01(\x03\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x15\n\rmodel_call_id\x18\x04 \x01(\t\"&\n\nLowBalance\x12\x18\n\x10threshold_micros\x18\x01 \x01(\x03\"B\n\x0cLimitReached\x12!\n\x05limit\x18\x01 \x01(\x0b\x32\x12.turngate.v1.Limit\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\"\x92\x04\n\x0c\x42illingEvent\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\naccount_id\x18\x02 \x01(\t\x12\x18\n\x10\x61\x63\x63ount_sequence\x18\x03 \x01(\x03\x12(\n\x04time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1c\n\x14\x62\x61lance_after_micros\x18\x05 \x01(\x03\x12\x34\n\x0eusage_recorded\x18\n \x01(\x0b\x32\x1a.turngate.v1.UsageRecordedH\x00\x12\x34\n\x0e\x63redit_granted\x18\x0b \x01(\x0b\x32\x1a.turngate.v1.CreditGrantedH\x00\x12\x36\n\x0fusage_corrected\x18\x0c \x01(\x0b\x32\x1b.turngate.v1.UsageCorrectedH\x00\x12\x38\n\x10\x62\x61lance_adjusted\x18\r \x01(\x0b\x32\x1c.turngate.v1.BalanceAdjustedH\x00\x12\x36\n\x0f\x63harge_refunded\x18\x0e \x01(\x0b\x32\x1b.turngate.v1.ChargeRefundedH\x00\x12.\n\x0blow_balance\x18\x0f \x01(\x0b\x32\x17.turngate.v1.LowBalanceH\x00\x12\x32\n\rlimit_reached\x18\x10 \x01(\x0b\x32\x19.turngate.v1.LimitReachedH\x00\x42\x06\n\x04kind*\xa2\x01\n\nLimitScope\x12\x1b\n\x17LIMIT_SCOPE_UNSPECIFIED\x10\x00\x12\x17\n\x13LIMIT_SCOPE_ACCOUNT\x10\x01\x12\x19\n\x15LIMIT_SCOPE_WORKSPACE\x10\x02\x12\x14\n\x10LIMIT_SCOPE_USER\x10\x03\x12\x17\n\x13LIMIT_SCOPE_SESSION\x10\x04\x12\x14\n\x10LIMIT_SCOPE_TURN\x10\x05*n\n\nLimitMeter\x12\x1b\n\x17LIMIT_METER_UNSPECIFIED\x10\x00\x12\x14\n\x10LIMIT_METER_COST\x10\x01\x12\x16\n\x12LIMIT_METER_TOKENS\x10\x02\x12\x15\n\x11LIMIT_METER_TURNS\x10\x03*Y\n\x0bLimitPeriod\x12\x1c\n\x18LIMIT_PERIOD_UNSPECIFIED\x10\x00\x12\x14\n\x10LIMIT_PERIOD_DAY\x10\x01\x12\x16\n\x12LIMIT_PERIOD_MONTH\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'turngate.contracts.v1.billing_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_LIMITSCOPE']._serialized_start=2345
-  _globals['_LIMITSCOPE']._serialized_end=2507
-  _globals['_LIMITMETER']._serialized_start=2509
-  _globals['_LIMITMETER']._serialized_end=2619
-  _globals['_LIMITPERIOD']._serialized_start=2621
-  _globals['_LIMITPERIOD']._serialized_end=2710
+  _globals['_LIMITSCOPE']._serialized_start=2423
+  _globals['_LIMITSCOPE']._serialized_end=2585
+  _globals['_LIMITMETER']._serialized_start=2587
+  _globals['_LIMITMETER']._serialized_end=2697
+  _globals['_LIMITPERIOD']._serialized_start=2699
+  _globals['_LIMITPERIOD']._serialized_end=2788
   _globals['_ACCOUNT']._serialized_start=103
   _globals['_ACCOUNT']._serialized_end=235
   _globals['_ACCOUNTTERMS']._serialized_start=238
-  _globals['_ACCOUNTTERMS']._serialized_end=532
-  _globals['_LIMIT']._serialized_start=535
-  _globals['_LIMIT']._serialized_end=759
-  _globals['_USAGERECORDED']._serialized_start=762
-  _globals['_USAGERECORDED']._serialized_end=1233
-  _globals['_LINEITEM']._serialized_start=1235
-  _globals['_LINEITEM']._serialized_end=1292
-  _globals['_USAGECORRECTED']._serialized_start=1295
-  _globals['_USAGECORRECTED']._serialized_end=1463
-  _globals['_CREDITGRANTED']._serialized_start=1465
-  _globals['_CREDITGRANTED']._serialized_end=1523
-  _globals['_BALANCEADJUSTED']._serialized_start=1525
-  _globals['_BALANCEADJUSTED']._serialized_end=1601
-  _globals['_CHARGEREFUNDED']._serialized_start=1603
-  _globals['_CHARGEREFUNDED']._serialized_end=1701
-  _globals['_LOWBALANCE']._serialized_start=1703
-  _globals['_LOWBALANCE']._serialized_end=1741
-  _globals['_LIMITREACHED']._serialized_start=1743
-  _globals['_LIMITREACHED']._serialized_end=1809
-  _globals['_BILLINGEVENT']._serialized_start=1812
-  _globals['_BILLINGEVENT']._serialized_end=2342
+  _globals['_ACCOUNTTERMS']._serialized_end=569
+  _globals['_ACCESS']._serialized_start=571
+  _globals['_ACCESS']._serialized_end=610
+  _globals['_LIMIT']._serialized_start=613
+  _globals['_LIMIT']._serialized_end=837
+  _globals['_USAGERECORDED']._serialized_start=840
+  _globals['_USAGERECORDED']._serialized_end=1311
+  _globals['_LINEITEM']._serialized_start=1313
+  _globals['_LINEITEM']._serialized_end=1370
+  _globals['_USAGECORRECTED']._serialized_start=1373
+  _globals['_USAGECORRECTED']._serialized_end=1541
+  _globals['_CREDITGRANTED']._serialized_start=1543
+  _globals['_CREDITGRANTED']._serialized_end=1601
+  _globals['_BALANCEADJUSTED']._serialized_start=1603
+  _globals['_BALANCEADJUSTED']._serialized_end=1679
+  _globals['_CHARGEREFUNDED']._serialized_start=1681
+  _globals['_CHARGEREFUNDED']._serialized_end=1779
+  _globals['_LOWBALANCE']._serialized_start=1781
+  _globals['_LOWBALANCE']._serialized_end=1819
+  _globals['_LIMITREACHED']._serialized_start=1821
+  _globals['_LIMITREACHED']._serialized_end=1887
+  _globals['_BILLINGEVENT']._serialized_start=1890
+  _globals['_BILLINGEVENT']._serialized_end=2420
 # @@protoc_insertion_point(module_scope)

@@ -129,6 +129,7 @@ class AccountTerms(_message.Message):
     LOW_BALANCE_MICROS_FIELD_NUMBER: _builtins.int
     MAX_CONCURRENT_CALLS_FIELD_NUMBER: _builtins.int
     ARTIFACT_QUOTA_BYTES_FIELD_NUMBER: _builtins.int
+    ACCESS_FIELD_NUMBER: _builtins.int
     credit_line_micros: _builtins.int
     """How far below zero the balance may go. Zero means prepaid."""
     markup_percent: _builtins.str
@@ -139,6 +140,10 @@ class AccountTerms(_message.Message):
     """Across all workers. Zero means no cap."""
     artifact_quota_bytes: _builtins.int
     """The default is 5 GiB."""
+    @_builtins.property
+    def access(self) -> Global___Access:
+        """If set in UpdateAccount, it replaces both lists."""
+
     def __init__(
         self,
         *,
@@ -147,10 +152,11 @@ class AccountTerms(_message.Message):
         low_balance_micros: _builtins.int | None = ...,
         max_concurrent_calls: _builtins.int | None = ...,
         artifact_quota_bytes: _builtins.int | None = ...,
+        access: Global___Access | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_artifact_quota_bytes", b"_artifact_quota_bytes", "_credit_line_micros", b"_credit_line_micros", "_low_balance_micros", b"_low_balance_micros", "_markup_percent", b"_markup_percent", "_max_concurrent_calls", b"_max_concurrent_calls", "artifact_quota_bytes", b"artifact_quota_bytes", "credit_line_micros", b"credit_line_micros", "low_balance_micros", b"low_balance_micros", "markup_percent", b"markup_percent", "max_concurrent_calls", b"max_concurrent_calls"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_artifact_quota_bytes", b"_artifact_quota_bytes", "_credit_line_micros", b"_credit_line_micros", "_low_balance_micros", b"_low_balance_micros", "_markup_percent", b"_markup_percent", "_max_concurrent_calls", b"_max_concurrent_calls", "access", b"access", "artifact_quota_bytes", b"artifact_quota_bytes", "credit_line_micros", b"credit_line_micros", "low_balance_micros", b"low_balance_micros", "markup_percent", b"markup_percent", "max_concurrent_calls", b"max_concurrent_calls"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_artifact_quota_bytes", b"_artifact_quota_bytes", "_credit_line_micros", b"_credit_line_micros", "_low_balance_micros", b"_low_balance_micros", "_markup_percent", b"_markup_percent", "_max_concurrent_calls", b"_max_concurrent_calls", "artifact_quota_bytes", b"artifact_quota_bytes", "credit_line_micros", b"credit_line_micros", "low_balance_micros", b"low_balance_micros", "markup_percent", b"markup_percent", "max_concurrent_calls", b"max_concurrent_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_artifact_quota_bytes", b"_artifact_quota_bytes", "_credit_line_micros", b"_credit_line_micros", "_low_balance_micros", b"_low_balance_micros", "_markup_percent", b"_markup_percent", "_max_concurrent_calls", b"_max_concurrent_calls", "access", b"access", "artifact_quota_bytes", b"artifact_quota_bytes", "credit_line_micros", b"credit_line_micros", "low_balance_micros", b"low_balance_micros", "markup_percent", b"markup_percent", "max_concurrent_calls", b"max_concurrent_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__artifact_quota_bytes: _TypeAlias = _typing.Literal["artifact_quota_bytes"]  # noqa: Y015
     _WhichOneofArgType__artifact_quota_bytes: _TypeAlias = _typing.Literal["_artifact_quota_bytes", b"_artifact_quota_bytes"]  # noqa: Y015
@@ -176,6 +182,36 @@ class AccountTerms(_message.Message):
 Global___AccountTerms: _TypeAlias = AccountTerms  # noqa: Y015
 
 @_typing.final
+class Access(_message.Message):
+    """What an account may use, by configured name. An empty list allows all that are not restricted;
+    any other list allows exactly what it names.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODELS_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Python tools, MCP servers and provider-run tools. Built-in tools are always allowed."""
+
+    def __init__(
+        self,
+        *,
+        models: _abc.Iterable[_builtins.str] | None = ...,
+        tools: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Access: _TypeAlias = Access  # noqa: Y015
+
+@_typing.final
 class Limit(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -192,12 +228,14 @@ class Limit(_message.Message):
     """Output only."""
     scope: Global___LimitScope.ValueType
     subject: _builtins.str
-    """The workspace, user, session id or turn id. Empty for the account."""
+    """The workspace, user, session id or turn id. Empty for the account.
+    `*` limits each user or workspace separately, except one with its own limit of this meter and period.
+    """
     meter: Global___LimitMeter.ValueType
     period: Global___LimitPeriod.ValueType
     amount: _builtins.int
     used: _builtins.int
-    """Output only: spent in the current period, also before the limit was set."""
+    """Output only: spent in the current period, also before the limit was set. Zero for `*`."""
     held: _builtins.int
     """Output only: reserved for model calls in flight."""
     set_by_admin: _builtins.bool
@@ -263,7 +301,7 @@ class UsageRecorded(_message.Message):
     charged_micros: _builtins.int
     """What the account was debited."""
     outcome: _builtins.str
-    """`completed` and `cut` (by the account, its budget or a hook) are charged; `failed` and `lost` are not."""
+    """`completed` and `cut` (by the account, its input, a limit or a hook) are charged; `failed` and `lost` are not."""
     uncollected_micros: _builtins.int
     """The part of the price that no budget could cover."""
     provider_response_id: _builtins.str
@@ -472,7 +510,9 @@ Global___LowBalance: _TypeAlias = LowBalance  # noqa: Y015
 
 @_typing.final
 class LimitReached(_message.Message):
-    """A limit stopped a turn. Recorded once for each period and amount."""
+    """A limit stopped a turn. Recorded once for each period and amount; for a limit on `*`, once for each
+    user or workspace, which is then the limit's `subject` here.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -63,6 +63,8 @@ class Event(_message.Message):
     IMAGE_ROUTED_FIELD_NUMBER: _builtins.int
     DELEGATED_FIELD_NUMBER: _builtins.int
     TITLE_GENERATED_FIELD_NUMBER: _builtins.int
+    ACTION_RESOLVED_FIELD_NUMBER: _builtins.int
+    HISTORY_WITHHELD_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """1, 2, 3, ... within the session, without gaps."""
     turn_id: _builtins.str
@@ -101,6 +103,10 @@ class Event(_message.Message):
     def title_generated(self) -> Global___TitleGenerated:
         """Belongs to no turn."""
 
+    @_builtins.property
+    def action_resolved(self) -> Global___ActionResolved: ...
+    @_builtins.property
+    def history_withheld(self) -> Global___HistoryWithheld: ...
     def __init__(
         self,
         *,
@@ -122,12 +128,14 @@ class Event(_message.Message):
         image_routed: Global___ImageRouted | None = ...,
         delegated: Global___Delegated | None = ...,
         title_generated: Global___TitleGenerated | None = ...,
+        action_resolved: Global___ActionResolved | None = ...,
+        history_withheld: Global___HistoryWithheld | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["context_compacted", b"context_compacted", "context_measured", b"context_measured", "delegated", b"delegated", "image_routed", b"image_routed", "input_taken", b"input_taken", "kind", b"kind", "message_completed", b"message_completed", "output_discarded", b"output_discarded", "provider_tool_used", b"provider_tool_used", "reasoning_delta", b"reasoning_delta", "text_delta", b"text_delta", "time", b"time", "title_generated", b"title_generated", "tool_called", b"tool_called", "tool_finished", b"tool_finished", "turn_changed", b"turn_changed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["action_resolved", b"action_resolved", "context_compacted", b"context_compacted", "context_measured", b"context_measured", "delegated", b"delegated", "history_withheld", b"history_withheld", "image_routed", b"image_routed", "input_taken", b"input_taken", "kind", b"kind", "message_completed", b"message_completed", "output_discarded", b"output_discarded", "provider_tool_used", b"provider_tool_used", "reasoning_delta", b"reasoning_delta", "text_delta", b"text_delta", "time", b"time", "title_generated", b"title_generated", "tool_called", b"tool_called", "tool_finished", b"tool_finished", "turn_changed", b"turn_changed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_compacted", b"context_compacted", "context_measured", b"context_measured", "delegated", b"delegated", "execution_generation", b"execution_generation", "image_routed", b"image_routed", "input_taken", b"input_taken", "kind", b"kind", "message_completed", b"message_completed", "output_discarded", b"output_discarded", "provider_tool_used", b"provider_tool_used", "reasoning_delta", b"reasoning_delta", "sequence", b"sequence", "text_delta", b"text_delta", "time", b"time", "title_generated", b"title_generated", "tool_called", b"tool_called", "tool_finished", b"tool_finished", "turn_changed", b"turn_changed", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action_resolved", b"action_resolved", "context_compacted", b"context_compacted", "context_measured", b"context_measured", "delegated", b"delegated", "execution_generation", b"execution_generation", "history_withheld", b"history_withheld", "image_routed", b"image_routed", "input_taken", b"input_taken", "kind", b"kind", "message_completed", b"message_completed", "output_discarded", b"output_discarded", "provider_tool_used", b"provider_tool_used", "reasoning_delta", b"reasoning_delta", "sequence", b"sequence", "text_delta", b"text_delta", "time", b"time", "title_generated", b"title_generated", "tool_called", b"tool_called", "tool_finished", b"tool_finished", "turn_changed", b"turn_changed", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["turn_changed", "text_delta", "reasoning_delta", "output_discarded", "message_completed", "tool_called", "tool_finished", "input_taken", "provider_tool_used", "context_measured", "context_compacted", "image_routed", "delegated", "title_generated"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["turn_changed", "text_delta", "reasoning_delta", "output_discarded", "message_completed", "tool_called", "tool_finished", "input_taken", "provider_tool_used", "context_measured", "context_compacted", "image_routed", "delegated", "title_generated", "action_resolved", "history_withheld"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -339,12 +347,15 @@ class ContextCompacted(_message.Message):
     TOKENS_BEFORE_FIELD_NUMBER: _builtins.int
     TOKENS_AFTER_FIELD_NUMBER: _builtins.int
     ELIDED_FIELD_NUMBER: _builtins.int
+    TRUNCATED_FIELD_NUMBER: _builtins.int
     trigger: _builtins.str
     """`threshold`, `overflow` or `request`."""
     tokens_before: _builtins.int
     tokens_after: _builtins.int
     elided: _builtins.bool
     """No summary could be had, so old steps were left out without one."""
+    truncated: _builtins.bool
+    """The summary stayed cut off at its output cap, or was made without the middle of an oversized item."""
     def __init__(
         self,
         *,
@@ -352,14 +363,90 @@ class ContextCompacted(_message.Message):
         tokens_before: _builtins.int = ...,
         tokens_after: _builtins.int = ...,
         elided: _builtins.bool = ...,
+        truncated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["elided", b"elided", "tokens_after", b"tokens_after", "tokens_before", b"tokens_before", "trigger", b"trigger"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["elided", b"elided", "tokens_after", b"tokens_after", "tokens_before", b"tokens_before", "trigger", b"trigger", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ContextCompacted: _TypeAlias = ContextCompacted  # noqa: Y015
+
+@_typing.final
+class HistoryWithheld(_message.Message):
+    """From now on the model is not shown these items, and no summary stands in for them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POSITIONS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """`rejected`: the provider takes the conversation only without them.
+    `too_large`: they are input that was never answered, and more of it than any model can read.
+    """
+    @_builtins.property
+    def positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in ListHistory, which keeps them."""
+
+    def __init__(
+        self,
+        *,
+        positions: _abc.Iterable[_builtins.int] | None = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["positions", b"positions", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HistoryWithheld: _TypeAlias = HistoryWithheld  # noqa: Y015
+
+@_typing.final
+class ActionResolved(_message.Message):
+    """An action is no longer pending. It is recorded in the session of the turn that waited."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACTION_ID_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    RESOLVED_BY_FIELD_NUMBER: _builtins.int
+    KEY_ID_FIELD_NUMBER: _builtins.int
+    action_id: _builtins.str
+    kind: _turn_pb2.ActionKind.ValueType
+    call_id: _builtins.str
+    outcome: _builtins.str
+    """`approved`, `denied`, `answered` (with a result or an answer), `expired`, `lapsed` (its claim did)
+    or `closed` (its turn ended).
+    """
+    reason: _builtins.str
+    """The reason that came with an approval or a denial."""
+    resolved_by: _builtins.str
+    """As the caller gave it. For a lapse, the claimant."""
+    key_id: _builtins.str
+    """The API key that sent the answer."""
+    def __init__(
+        self,
+        *,
+        action_id: _builtins.str = ...,
+        kind: _turn_pb2.ActionKind.ValueType = ...,
+        call_id: _builtins.str = ...,
+        outcome: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        resolved_by: _builtins.str = ...,
+        key_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action_id", b"action_id", "call_id", b"call_id", "key_id", b"key_id", "kind", b"kind", "outcome", b"outcome", "reason", b"reason", "resolved_by", b"resolved_by"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ActionResolved: _TypeAlias = ActionResolved  # noqa: Y015
 
 @_typing.final
 class ImageRouted(_message.Message):

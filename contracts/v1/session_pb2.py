@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19turngate/v1/session.proto\x12\x0bturngate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe5\x03\n\x05\x41gent\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0cinstructions\x18\x02 \x01(\t\x12#\n\x05tools\x18\x03 \x03(\x0b\x32\x14.turngate.v1.ToolRef\x12-\n\x0c\x63\x61ller_tools\x18\x04 \x03(\x0b\x32\x17.turngate.v1.CallerTool\x12\x16\n\tmax_steps\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x1e\n\x11max_output_tokens\x18\x06 \x01(\x05H\x01\x88\x01\x01\x12\x17\n\x0f\x66\x61llback_models\x18\x07 \x03(\t\x12\x15\n\rsummary_model\x18\x08 \x01(\t\x12\x18\n\x10reasoning_effort\x18\t \x01(\t\x12\x18\n\x0btemperature\x18\n \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x0b \x01(\x01H\x03\x88\x01\x01\x12\x14\n\x0cservice_tier\x18\x0c \x01(\t\x12\x1a\n\x12output_schema_json\x18\r \x01(\t\x12)\n\nsub_agents\x18\x0e \x03(\x0b\x32\x15.turngate.v1.SubAgent\x12\x18\n\x10\x63ontext_guidance\x18\x0f \x01(\x08\x42\x0c\n\n_max_stepsB\x14\n\x12_max_output_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_p\"P\n\x08SubAgent\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12!\n\x05\x61gent\x18\x03 \x01(\x0b\x32\x12.turngate.v1.Agent\"\xcd\x01\n\x07ToolRef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x06policy\x18\x02 \x01(\x0e\x32\x17.turngate.v1.ToolPolicy\x12=\n\rtool_policies\x18\x03 \x03(\x0b\x32&.turngate.v1.ToolRef.ToolPoliciesEntry\x1aL\n\x11ToolPoliciesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0e\x32\x17.turngate.v1.ToolPolicy:\x02\x38\x01\"H\n\nCallerTool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x17\n\x0fparameters_json\x18\x03 \x01(\t\"\xe3\x02\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\t\x12!\n\x05\x61gent\x18\x02 \x01(\x0b\x32\x12.turngate.v1.Agent\x12\x11\n\tworkspace\x18\x03 \x01(\t\x12\r\n\x05title\x18\x04 \x01(\t\x12\x16\n\x0e\x61\x63tive_turn_id\x18\x05 \x01(\t\x12\x15\n\rlast_sequence\x18\x06 \x01(\x03\x12\x30\n\x06labels\x18\x07 \x03(\x0b\x32 .turngate.v1.Session.LabelsEntry\x12/\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x19\n\x11parent_session_id\x18\t \x01(\t\x12\x13\n\x0bmuted_notes\x18\n \x03(\t\x12\x16\n\x0e\x63harged_micros\x18\x0b \x01(\x03\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x92\x02\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nis_default\x18\x02 \x01(\x08\x12\x16\n\x0e\x63ontext_window\x18\x03 \x01(\x03\x12\x19\n\x11max_output_tokens\x18\x04 \x01(\x03\x12\x0e\n\x06images\x18\x05 \x01(\x08\x12,\n\x05rates\x18\x06 \x03(\x0b\x32\x1d.turngate.v1.Model.RatesEntry\x12\x15\n\rservice_tiers\x18\x07 \x03(\t\x12\x16\n\x0eprovider_tools\x18\x08 \x03(\t\x12\x19\n\x11\x65xternally_billed\x18\t \x01(\x08\x1a,\n\nRatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*k\n\nToolPolicy\x12\x1b\n\x17TOOL_POLICY_UNSPECIFIED\x10\x00\x12\x15\n\x11TOOL_POLICY_ALLOW\x10\x01\x12\x13\n\x0fTOOL_POLICY_ASK\x10\x02\x12\x14\n\x10TOOL_POLICY_DENY\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19turngate/v1/session.proto\x12\x0bturngate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfb\x03\n\x05\x41gent\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0cinstructions\x18\x02 \x01(\t\x12#\n\x05tools\x18\x03 \x03(\x0b\x32\x14.turngate.v1.ToolRef\x12-\n\x0c\x63\x61ller_tools\x18\x04 \x03(\x0b\x32\x17.turngate.v1.CallerTool\x12\x16\n\tmax_steps\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x1e\n\x11max_output_tokens\x18\x06 \x01(\x05H\x01\x88\x01\x01\x12\x17\n\x0f\x66\x61llback_models\x18\x07 \x03(\t\x12\x15\n\rsummary_model\x18\x08 \x01(\t\x12\x18\n\x10reasoning_effort\x18\t \x01(\t\x12\x18\n\x0btemperature\x18\n \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x0b \x01(\x01H\x03\x88\x01\x01\x12\x14\n\x0cservice_tier\x18\x0c \x01(\t\x12\x1a\n\x12output_schema_json\x18\r \x01(\t\x12)\n\nsub_agents\x18\x0e \x03(\x0b\x32\x15.turngate.v1.SubAgent\x12\x18\n\x10\x63ontext_guidance\x18\x0f \x01(\x08\x12\x14\n\x0cshared_notes\x18\x10 \x01(\x08\x42\x0c\n\n_max_stepsB\x14\n\x12_max_output_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_p\"P\n\x08SubAgent\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12!\n\x05\x61gent\x18\x03 \x01(\x0b\x32\x12.turngate.v1.Agent\"\xcd\x01\n\x07ToolRef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x06policy\x18\x02 \x01(\x0e\x32\x17.turngate.v1.ToolPolicy\x12=\n\rtool_policies\x18\x03 \x03(\x0b\x32&.turngate.v1.ToolRef.ToolPoliciesEntry\x1aL\n\x11ToolPoliciesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0e\x32\x17.turngate.v1.ToolPolicy:\x02\x38\x01\"\x9e\x01\n\nCallerTool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x17\n\x0fparameters_json\x18\x03 \x01(\t\x12\x12\n\nidempotent\x18\x04 \x01(\x08\x12\'\n\x06policy\x18\x05 \x01(\x0e\x32\x17.turngate.v1.ToolPolicy\x12\x17\n\x0ftimeout_seconds\x18\x06 \x01(\x01\"\xe3\x02\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\t\x12!\n\x05\x61gent\x18\x02 \x01(\x0b\x32\x12.turngate.v1.Agent\x12\x11\n\tworkspace\x18\x03 \x01(\t\x12\r\n\x05title\x18\x04 \x01(\t\x12\x16\n\x0e\x61\x63tive_turn_id\x18\x05 \x01(\t\x12\x15\n\rlast_sequence\x18\x06 \x01(\x03\x12\x30\n\x06labels\x18\x07 \x03(\x0b\x32 .turngate.v1.Session.LabelsEntry\x12/\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x19\n\x11parent_session_id\x18\t \x01(\t\x12\x13\n\x0bmuted_notes\x18\n \x03(\t\x12\x16\n\x0e\x63harged_micros\x18\x0b \x01(\x03\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x92\x02\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nis_default\x18\x02 \x01(\x08\x12\x16\n\x0e\x63ontext_window\x18\x03 \x01(\x03\x12\x19\n\x11max_output_tokens\x18\x04 \x01(\x03\x12\x0e\n\x06images\x18\x05 \x01(\x08\x12,\n\x05rates\x18\x06 \x03(\x0b\x32\x1d.turngate.v1.Model.RatesEntry\x12\x15\n\rservice_tiers\x18\x07 \x03(\t\x12\x16\n\x0eprovider_tools\x18\x08 \x03(\t\x12\x19\n\x11\x65xternally_billed\x18\t \x01(\x08\x1a,\n\nRatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*k\n\nToolPolicy\x12\x1b\n\x17TOOL_POLICY_UNSPECIFIED\x10\x00\x12\x15\n\x11TOOL_POLICY_ALLOW\x10\x01\x12\x13\n\x0fTOOL_POLICY_ASK\x10\x02\x12\x14\n\x10TOOL_POLICY_DENY\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,24 +38,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SESSION_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_MODEL_RATESENTRY']._loaded_options = None
   _globals['_MODEL_RATESENTRY']._serialized_options = b'8\001'
-  _globals['_TOOLPOLICY']._serialized_start=1562
-  _globals['_TOOLPOLICY']._serialized_end=1669
+  _globals['_TOOLPOLICY']._serialized_start=1671
+  _globals['_TOOLPOLICY']._serialized_end=1778
   _globals['_AGENT']._serialized_start=76
-  _globals['_AGENT']._serialized_end=561
-  _globals['_SUBAGENT']._serialized_start=563
-  _globals['_SUBAGENT']._serialized_end=643
-  _globals['_TOOLREF']._serialized_start=646
-  _globals['_TOOLREF']._serialized_end=851
-  _globals['_TOOLREF_TOOLPOLICIESENTRY']._serialized_start=775
-  _globals['_TOOLREF_TOOLPOLICIESENTRY']._serialized_end=851
-  _globals['_CALLERTOOL']._serialized_start=853
-  _globals['_CALLERTOOL']._serialized_end=925
-  _globals['_SESSION']._serialized_start=928
-  _globals['_SESSION']._serialized_end=1283
-  _globals['_SESSION_LABELSENTRY']._serialized_start=1238
-  _globals['_SESSION_LABELSENTRY']._serialized_end=1283
-  _globals['_MODEL']._serialized_start=1286
-  _globals['_MODEL']._serialized_end=1560
-  _globals['_MODEL_RATESENTRY']._serialized_start=1516
-  _globals['_MODEL_RATESENTRY']._serialized_end=1560
+  _globals['_AGENT']._serialized_end=583
+  _globals['_SUBAGENT']._serialized_start=585
+  _globals['_SUBAGENT']._serialized_end=665
+  _globals['_TOOLREF']._serialized_start=668
+  _globals['_TOOLREF']._serialized_end=873
+  _globals['_TOOLREF_TOOLPOLICIESENTRY']._serialized_start=797
+  _globals['_TOOLREF_TOOLPOLICIESENTRY']._serialized_end=873
+  _globals['_CALLERTOOL']._serialized_start=876
+  _globals['_CALLERTOOL']._serialized_end=1034
+  _globals['_SESSION']._serialized_start=1037
+  _globals['_SESSION']._serialized_end=1392
+  _globals['_SESSION_LABELSENTRY']._serialized_start=1347
+  _globals['_SESSION_LABELSENTRY']._serialized_end=1392
+  _globals['_MODEL']._serialized_start=1395
+  _globals['_MODEL']._serialized_end=1669
+  _globals['_MODEL_RATESENTRY']._serialized_start=1625
+  _globals['_MODEL_RATESENTRY']._serialized_end=1669
 # @@protoc_insertion_point(module_scope)

@@ -59,6 +59,7 @@ class Agent(_message.Message):
     OUTPUT_SCHEMA_JSON_FIELD_NUMBER: _builtins.int
     SUB_AGENTS_FIELD_NUMBER: _builtins.int
     CONTEXT_GUIDANCE_FIELD_NUMBER: _builtins.int
+    SHARED_NOTES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A model that the operator configured. Empty means the default model."""
     instructions: _builtins.str
@@ -79,6 +80,8 @@ class Agent(_message.Message):
     """A JSON Schema that every final answer must satisfy."""
     context_guidance: _builtins.bool
     """Tell the model when its context first passes 60% and 80%."""
+    shared_notes: _builtins.bool
+    """Its notes belong to the whole workspace. By default they belong to the turn's user."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolRef]: ...
     @_builtins.property
@@ -111,10 +114,11 @@ class Agent(_message.Message):
         output_schema_json: _builtins.str = ...,
         sub_agents: _abc.Iterable[Global___SubAgent] | None = ...,
         context_guidance: _builtins.bool = ...,
+        shared_notes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_output_tokens", b"_max_output_tokens", "_max_steps", b"_max_steps", "_temperature", b"_temperature", "_top_p", b"_top_p", "max_output_tokens", b"max_output_tokens", "max_steps", b"max_steps", "temperature", b"temperature", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_output_tokens", b"_max_output_tokens", "_max_steps", b"_max_steps", "_temperature", b"_temperature", "_top_p", b"_top_p", "caller_tools", b"caller_tools", "context_guidance", b"context_guidance", "fallback_models", b"fallback_models", "instructions", b"instructions", "max_output_tokens", b"max_output_tokens", "max_steps", b"max_steps", "model", b"model", "output_schema_json", b"output_schema_json", "reasoning_effort", b"reasoning_effort", "service_tier", b"service_tier", "sub_agents", b"sub_agents", "summary_model", b"summary_model", "temperature", b"temperature", "tools", b"tools", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_output_tokens", b"_max_output_tokens", "_max_steps", b"_max_steps", "_temperature", b"_temperature", "_top_p", b"_top_p", "caller_tools", b"caller_tools", "context_guidance", b"context_guidance", "fallback_models", b"fallback_models", "instructions", b"instructions", "max_output_tokens", b"max_output_tokens", "max_steps", b"max_steps", "model", b"model", "output_schema_json", b"output_schema_json", "reasoning_effort", b"reasoning_effort", "service_tier", b"service_tier", "shared_notes", b"shared_notes", "sub_agents", b"sub_agents", "summary_model", b"summary_model", "temperature", b"temperature", "tools", b"tools", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_output_tokens: _TypeAlias = _typing.Literal["max_output_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_output_tokens: _TypeAlias = _typing.Literal["_max_output_tokens", b"_max_output_tokens"]  # noqa: Y015
@@ -218,20 +222,32 @@ class CallerTool(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     PARAMETERS_JSON_FIELD_NUMBER: _builtins.int
+    IDEMPOTENT_FIELD_NUMBER: _builtins.int
+    POLICY_FIELD_NUMBER: _builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     description: _builtins.str
     parameters_json: _builtins.str
     """A JSON Schema. JSON travels as text throughout, which keeps key order and large integers."""
+    idempotent: _builtins.bool
+    """A call may run twice. If a claim on it lapses, someone else can claim it."""
+    policy: Global___ToolPolicy.ValueType
+    """With ASK, a call needs an approval before it becomes an action that can be run."""
+    timeout_seconds: _builtins.float
+    """How long a call waits for its result. The default, and the most, is the operator's `action_seconds`."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         description: _builtins.str = ...,
         parameters_json: _builtins.str = ...,
+        idempotent: _builtins.bool = ...,
+        policy: Global___ToolPolicy.ValueType = ...,
+        timeout_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters_json", b"parameters_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "idempotent", b"idempotent", "name", b"name", "parameters_json", b"parameters_json", "policy", b"policy", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -289,7 +305,7 @@ class Session(_message.Message):
     def create_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def muted_notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Notes of the workspace that this session cannot see."""
+        """Names of notes that this session cannot see."""
 
     def __init__(
         self,

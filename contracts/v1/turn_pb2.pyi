@@ -252,7 +252,9 @@ class Turn(_message.Message):
     def failure(self) -> Global___Failure: ...
     @_builtins.property
     def pending_actions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Action]:
-        """Its own and its delegates'. An event that would pass 1 MiB leaves their arguments out."""
+        """Its own and its delegates', oldest first, up to 3 MiB: later ones appear as these are answered.
+        An event that would pass 1 MiB leaves their arguments out.
+        """
 
     @_builtins.property
     def usage(self) -> _content_pb2.Usage:
@@ -305,12 +307,16 @@ class Action(_message.Message):
     TURN_ID_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
+    CLAIMANT_FIELD_NUMBER: _builtins.int
+    CLAIM_EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     kind: Global___ActionKind.ValueType
     turn_id: _builtins.str
     """The turn that waits, which may be a delegate's."""
     prompt: _builtins.str
     """The question, or why approval is needed."""
+    claimant: _builtins.str
+    """Who is running this caller's tool, and when that claim lapses unless it is renewed."""
     @_builtins.property
     def call(self) -> _content_pb2.ToolCall: ...
     @_builtins.property
@@ -319,6 +325,8 @@ class Action(_message.Message):
     def choices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """If set, the answer to the question must be one of these."""
 
+    @_builtins.property
+    def claim_expire_time(self) -> _timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
@@ -329,10 +337,12 @@ class Action(_message.Message):
         turn_id: _builtins.str = ...,
         prompt: _builtins.str = ...,
         choices: _abc.Iterable[_builtins.str] | None = ...,
+        claimant: _builtins.str = ...,
+        claim_expire_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "expire_time", b"expire_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "claim_expire_time", b"claim_expire_time", "expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "choices", b"choices", "expire_time", b"expire_time", "id", b"id", "kind", b"kind", "prompt", b"prompt", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "choices", b"choices", "claim_expire_time", b"claim_expire_time", "claimant", b"claimant", "expire_time", b"expire_time", "id", b"id", "kind", b"kind", "prompt", b"prompt", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -751,6 +751,53 @@ class WatchEventsResponse(_message.Message):
 Global___WatchEventsResponse: _TypeAlias = WatchEventsResponse  # noqa: Y015
 
 @_typing.final
+class ClaimActionRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACTION_ID_FIELD_NUMBER: _builtins.int
+    CLAIMANT_FIELD_NUMBER: _builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: _builtins.int
+    action_id: _builtins.str
+    claimant: _builtins.str
+    """Names this one run of the tool. Make up a new one for each run, and never reuse it after a restart."""
+    lease_seconds: _builtins.float
+    """The default is 30, and the most 3,600."""
+    def __init__(
+        self,
+        *,
+        action_id: _builtins.str = ...,
+        claimant: _builtins.str = ...,
+        lease_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action_id", b"action_id", "claimant", b"claimant", "lease_seconds", b"lease_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClaimActionRequest: _TypeAlias = ClaimActionRequest  # noqa: Y015
+
+@_typing.final
+class ClaimActionResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACTION_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def action(self) -> _turn_pb2.Action: ...
+    def __init__(
+        self,
+        *,
+        action: _turn_pb2.Action | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClaimActionResponse: _TypeAlias = ClaimActionResponse  # noqa: Y015
+
+@_typing.final
 class ResolveActionRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -758,8 +805,11 @@ class ResolveActionRequest(_message.Message):
     TOOL_RESULT_FIELD_NUMBER: _builtins.int
     APPROVAL_FIELD_NUMBER: _builtins.int
     ANSWER_FIELD_NUMBER: _builtins.int
+    RESOLVED_BY_FIELD_NUMBER: _builtins.int
     action_id: _builtins.str
     answer: _builtins.str
+    resolved_by: _builtins.str
+    """The caller's own name for whoever answered. ActionResolved records it."""
     @_builtins.property
     def tool_result(self) -> _content_pb2.ToolResult: ...
     @_builtins.property
@@ -771,10 +821,11 @@ class ResolveActionRequest(_message.Message):
         tool_result: _content_pb2.ToolResult | None = ...,
         approval: _turn_pb2.Approval | None = ...,
         answer: _builtins.str = ...,
+        resolved_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "approval", b"approval", "resolution", b"resolution", "tool_result", b"tool_result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action_id", b"action_id", "answer", b"answer", "approval", b"approval", "resolution", b"resolution", "tool_result", b"tool_result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action_id", b"action_id", "answer", b"answer", "approval", b"approval", "resolution", b"resolution", "resolved_by", b"resolved_by", "tool_result", b"tool_result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_resolution: _TypeAlias = _typing.Literal["tool_result", "approval", "answer"]  # noqa: Y015
     _WhichOneofArgType_resolution: _TypeAlias = _typing.Literal["resolution", b"resolution"]  # noqa: Y015

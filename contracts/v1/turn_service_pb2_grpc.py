@@ -105,6 +105,11 @@ class TurnServiceStub:
                 request_serializer=turngate_dot_v1_dot_turn__service__pb2.WatchEventsRequest.SerializeToString,
                 response_deserializer=turngate_dot_v1_dot_turn__service__pb2.WatchEventsResponse.FromString,
                 _registered_method=True)
+        self.ClaimAction = channel.unary_unary(
+                '/turngate.v1.TurnService/ClaimAction',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.ClaimActionRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.ClaimActionResponse.FromString,
+                _registered_method=True)
         self.ResolveAction = channel.unary_unary(
                 '/turngate.v1.TurnService/ResolveAction',
                 request_serializer=turngate_dot_v1_dot_turn__service__pb2.ResolveActionRequest.SerializeToString,
@@ -220,6 +225,14 @@ class TurnServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ClaimAction(self, request, context):
+        """Takes the sole right to run a caller's tool, for the time of a lease. A repeat renews the lease.
+        ABORTED if another claimant has it. If it lapses, the outcome is unknown, unless the tool is idempotent.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ResolveAction(self, request, context):
         """Answers one pending action. The first answer wins; repeating it succeeds.
         """
@@ -234,7 +247,8 @@ class TurnServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListModels(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Only those that the account may use.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -311,6 +325,11 @@ def add_TurnServiceServicer_to_server(servicer, server):
                     servicer.WatchEvents,
                     request_deserializer=turngate_dot_v1_dot_turn__service__pb2.WatchEventsRequest.FromString,
                     response_serializer=turngate_dot_v1_dot_turn__service__pb2.WatchEventsResponse.SerializeToString,
+            ),
+            'ClaimAction': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClaimAction,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.ClaimActionRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.ClaimActionResponse.SerializeToString,
             ),
             'ResolveAction': grpc.unary_unary_rpc_method_handler(
                     servicer.ResolveAction,
@@ -707,6 +726,33 @@ class TurnService:
             '/turngate.v1.TurnService/WatchEvents',
             turngate_dot_v1_dot_turn__service__pb2.WatchEventsRequest.SerializeToString,
             turngate_dot_v1_dot_turn__service__pb2.WatchEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClaimAction(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/ClaimAction',
+            turngate_dot_v1_dot_turn__service__pb2.ClaimActionRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.ClaimActionResponse.FromString,
             options,
             channel_credentials,
             insecure,

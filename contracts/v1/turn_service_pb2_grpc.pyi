@@ -57,10 +57,15 @@ class TurnServiceStub:
     """Oldest first, with the items that compaction has replaced."""
     WatchEvents: _grpc.UnaryStreamMultiCallable[_turn_service_pb2.WatchEventsRequest, _turn_service_pb2.WatchEventsResponse]
     """Replays stored events, then follows live ones. Hanging up never affects a turn."""
+    ClaimAction: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.ClaimActionRequest, _turn_service_pb2.ClaimActionResponse]
+    """Takes the sole right to run a caller's tool, for the time of a lease. A repeat renews the lease.
+    ABORTED if another claimant has it. If it lapses, the outcome is unknown, unless the tool is idempotent.
+    """
     ResolveAction: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.ResolveActionRequest, _turn_service_pb2.ResolveActionResponse]
     """Answers one pending action. The first answer wins; repeating it succeeds."""
     GetArtifact: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.GetArtifactRequest, _turn_service_pb2.GetArtifactResponse]
     ListModels: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.ListModelsRequest, _turn_service_pb2.ListModelsResponse]
+    """Only those that the account may use."""
 
 @_typing.type_check_only
 class TurnServiceAsyncStub(TurnServiceStub):
@@ -91,10 +96,15 @@ class TurnServiceAsyncStub(TurnServiceStub):
     """Oldest first, with the items that compaction has replaced."""
     WatchEvents: _aio.UnaryStreamMultiCallable[_turn_service_pb2.WatchEventsRequest, _turn_service_pb2.WatchEventsResponse]  # type: ignore[assignment]
     """Replays stored events, then follows live ones. Hanging up never affects a turn."""
+    ClaimAction: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.ClaimActionRequest, _turn_service_pb2.ClaimActionResponse]  # type: ignore[assignment]
+    """Takes the sole right to run a caller's tool, for the time of a lease. A repeat renews the lease.
+    ABORTED if another claimant has it. If it lapses, the outcome is unknown, unless the tool is idempotent.
+    """
     ResolveAction: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.ResolveActionRequest, _turn_service_pb2.ResolveActionResponse]  # type: ignore[assignment]
     """Answers one pending action. The first answer wins; repeating it succeeds."""
     GetArtifact: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.GetArtifactRequest, _turn_service_pb2.GetArtifactResponse]  # type: ignore[assignment]
     ListModels: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.ListModelsRequest, _turn_service_pb2.ListModelsResponse]  # type: ignore[assignment]
+    """Only those that the account may use."""
 
 class TurnServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs turns. Every call carries `authorization: Bearer <API key>`, and sees only that key's account."""
@@ -208,6 +218,16 @@ class TurnServiceServicer(metaclass=_abc_1.ABCMeta):
         """Replays stored events, then follows live ones. Hanging up never affects a turn."""
 
     @_abc_1.abstractmethod
+    def ClaimAction(
+        self,
+        request: _turn_service_pb2.ClaimActionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.ClaimActionResponse, _abc.Awaitable[_turn_service_pb2.ClaimActionResponse]]:
+        """Takes the sole right to run a caller's tool, for the time of a lease. A repeat renews the lease.
+        ABORTED if another claimant has it. If it lapses, the outcome is unknown, unless the tool is idempotent.
+        """
+
+    @_abc_1.abstractmethod
     def ResolveAction(
         self,
         request: _turn_service_pb2.ResolveActionRequest,
@@ -227,6 +247,7 @@ class TurnServiceServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _turn_service_pb2.ListModelsRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_turn_service_pb2.ListModelsResponse, _abc.Awaitable[_turn_service_pb2.ListModelsResponse]]: ...
+    ) -> _typing.Union[_turn_service_pb2.ListModelsResponse, _abc.Awaitable[_turn_service_pb2.ListModelsResponse]]:
+        """Only those that the account may use."""
 
 def add_TurnServiceServicer_to_server(servicer: TurnServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
