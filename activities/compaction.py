@@ -102,7 +102,9 @@ class _Job:
         text, is_cut = compaction.transcript(
             turn.context, self.plan, turn.session.context.withheld, self.fullness.window
         )
-        tokens, shrinks = int(0.8 * (window - cap)), tries.shrinks
+        # In our estimated tokens, of which fewer fit where the provider counts more for a text.
+        room = int(0.95 * (window - cap) / max(self.density, 1))
+        tokens, shrinks = room - sizes.tokens(len(instructions)), tries.shrinks
         accepted = retries.accepted_tokens(turn.session.context, turn.model)
         if shrinks and turn.progress.retries.overflow_guess == "open" and accepted:
             # The rejection may have another cause, so at first the part is only as small as is known to fit.
@@ -114,7 +116,7 @@ class _Job:
         part = compaction.next_part(text, tries.done_bytes, size)
         end = tries.done_bytes + byte_size(part)
         used = byte_size(instructions + tries.so_far + part)
-        draft_room = int(0.95 * (window - cap)) * BYTES_PER_TOKEN - used
+        draft_room = room * BYTES_PER_TOKEN - used
         prompt = compaction.summary_prompt(tries.so_far, part, tries.draft)
         return _Part(model, instructions, prompt, cap, end, end >= len(text), is_cut, draft_room)
 

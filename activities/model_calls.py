@@ -78,7 +78,8 @@ def _hide_operator_details(provider: Provider, failure: ProviderFailure) -> None
     else:
         status = f" with status {failure.status}" if failure.status else ""
         told = f"the provider's call failed{status} ({failure.kind})"
-    failure.message = f"{told}; the operator's log has error {error_id}"
+    if told != failure.message:
+        failure.message = f"{told}; the operator's log has error {error_id}"
 
 
 class LiveCall:

@@ -145,9 +145,6 @@ class ReplyBuilder:
     def report(self) -> Report | None:
         if not self.reported:
             return None
-        # Some gateways fill in zeros where they know nothing, and output is never free.
-        if self.output_bytes and not self.reported.usage.tokens and not self.reported.stated_cost:
-            return None
         names = (self.response_id, self.served_model, self.service_tier)
         response_id, model, tier = (one_line(str(name or ""), 200) for name in names)
         uses = {**self.shown_uses, **self.reported.uses}

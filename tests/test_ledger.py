@@ -185,7 +185,8 @@ async def test_pending_actions_and_endings_reach_a_webhook_without_content(deplo
         "question",
     )
     await app.call("ResolveAction", action_id=pending["data"]["action_id"], answer="A secret.")
-    ended = (await until(lambda: receiver.events[1:]))[0]
+    _, resolved, ended = await until(lambda: len(receiver.events) == 3 and receiver.events)
+    assert (resolved["type"], resolved["data"]["outcome"]) == ("turngate.action_resolved", "answered")
     assert (ended["type"], ended["data"]["turn_id"], ended["data"]["state"]) == (
         "turngate.turn_ended",
         run.turn.id,

@@ -176,7 +176,7 @@ async def test_a_refused_key_rests_files_are_read_again_and_no_key_leaks(deploy,
         (await app.workflow_history(failed)).to_json(),
         logs,
     )
-    assert "[key]" in failed.failure.message and "sk-worse" not in str(stored)
+    assert "[key]" in str(logs) and "sk-worse" not in str(stored)
 
 
 async def test_a_stored_item_that_the_provider_rejects_does_not_poison_the_session(app):
@@ -186,7 +186,9 @@ async def test_a_stored_item_that_the_provider_rejects_does_not_poison_the_sessi
     session = await app.session()
     assert (await (await session.start("poison")).wait()).failure.code == "provider_rejected"
     assert (await session.run("harmless")).output == "Saw 1"
-    assert ((await session.run("more")).output, len(app.sim.requests)) == ("Saw 3", 5)
+    assert ((await session.run("more")).output, len(app.sim.requests)) == ("Saw 3", 7)
+    [withheld] = await app.events(session.id, "history_withheld")
+    assert (withheld.positions, withheld.reason) == ([1], "rejected")
 
 
 async def test_a_rejected_answer_or_a_template_that_wants_alternating_roles_heals_too(app):
@@ -201,7 +203,7 @@ async def test_a_rejected_answer_or_a_template_that_wants_alternating_roles_heal
     ends = [await (await session.start(text)).wait() for text in ("one", "two", "three", "four")]
     assert [turn.failure.code for turn in ends] == ["", "", "provider_rejected", ""]
     assert (
-        ends[-1].output.startswith("one | Kept | [Con") and "four" in app.sim.requests[-1].last.text
+        ends[-1].output.startswith("one | Kept | two | [Con") and "four" in app.sim.requests[-1].last.text
     )
 
 

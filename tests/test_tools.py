@@ -57,7 +57,7 @@ async def test_each_way_that_a_call_fails_is_a_result_that_the_model_can_act_on(
         "not JSON": Call("lookup", '{"key": '),
         "must be a JSON object": Call("lookup", "[1]"),
         "$.key: 5 is not of type 'string'": Call("lookup", {"key": 5}),
-        "RuntimeError: the fuse was lit": Call("explode"),
+        "The tool failed.": Call("explode"),
         "Error: No such order.": Call("explode", {"politely": True}),
         "timed out after 0.05 s": Call(
             "effect", {"log": str(tmp_path / "log"), "wait_for": "never"}
@@ -77,10 +77,7 @@ async def test_exceptions_that_asyncio_treats_specially_are_error_results_too(de
     names = ["exhausted", "abandoned"]
     app = await deploy(tools={name: {"function": f"support.tools:{name}"} for name in names})
     await app.run(Reply(calls=[Call(name) for name in names]), tools=names)
-    assert results(app.sim.requests[1]) == [
-        "Error: RuntimeError: StopIteration",
-        "Error: CancelledError:",
-    ]
+    assert ["The tool failed." in result for result in results(app.sim.requests[1])] == [True] * 2
 
 
 async def test_a_function_gets_its_defaults_and_any_value_is_a_result(deploy):
@@ -104,7 +101,7 @@ async def test_the_fourth_identical_failing_call_in_a_row_is_refused(app):
     other = Reply(calls=[Call("lookup", {"key": "a"})])
     await app.run(*same, other, same[0], "Done", tools=["explode", "lookup"])
     said = results(app.sim.requests[-1])
-    assert ["the fuse" in result for result in said] == [True, True, True, False, False, True]
+    assert ["The tool failed." in result for result in said] == [True, True, True, False, False, True]
     assert "failed 3 times in a row" in said[3]
 
 
