@@ -65,6 +65,20 @@ _QUERIES = {
         SELECT t.id, 'it has not ended, and is neither active nor queued in its session'
         FROM turns t JOIN sessions s ON s.id = t.session_id
         WHERE end_time IS NULL AND t.id IS DISTINCT FROM active_turn_id AND t.id <> ALL(queue)""",
+    "ownership": """
+        SELECT * FROM (
+            SELECT id, format('it belongs to %s, and its session to %s', account_id, owner) FROM (
+                SELECT t.id, t.account_id, s.account_id AS owner FROM (
+                    SELECT id, account_id, root_id AS session_id FROM sessions
+                    UNION ALL SELECT id, account_id, session_id FROM turns
+                    UNION ALL SELECT id, account_id, session_id FROM actions
+                    UNION ALL SELECT id, account_id, session_id FROM artifacts
+                    UNION ALL SELECT id, account_id, session_id FROM model_calls
+                ) AS t JOIN sessions s ON s.id = t.session_id) AS owned
+            WHERE account_id <> owner
+            UNION ALL SELECT c.id, format('%s made it, and %s paid', c.account_id, l.account_id)
+            FROM model_calls c JOIN ledger l ON l.model_call_id = c.id
+            WHERE c.account_id <> l.account_id) AS found""",
     "artifact quota": """
         SELECT id, format('%s bytes are counted, and its artifacts have %s', artifact_bytes, total)
         FROM accounts LEFT JOIN (SELECT account_id AS id, sum(size_bytes) AS total FROM artifacts

@@ -30,6 +30,8 @@ PLANTS = [
     ("tool results", "UPDATE history SET position = 99 WHERE item->>'kind' = 'tool_output'"),
     ("queue", "UPDATE turns SET state = 'running', end_time = NULL"),
     ("artifact quota", "UPDATE accounts SET artifact_bytes = 1"),
+    ("ownership", "UPDATE turns SET account_id = 'another'"),
+    ("ownership", "UPDATE model_calls SET account_id = 'another'"),
 ]
 
 

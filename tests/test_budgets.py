@@ -360,3 +360,78 @@ async def test_two_hundred_turns_on_three_workers_never_overspend_and_all_finish
         assert [event["id"] for event in receiver.events if event["subject"] == "tight"] == [
             e.id for e in ledger
         ]
+
+
+@pytest.mark.parametrize("scope", ["USER", "WORKSPACE"])
+async def test_a_limit_on_each_binds_every_one_apart_unless_it_has_its_own(app, scope):
+    async def start(name):
+        session = await app.client.create_session(workspace=name if scope == "WORKSPACE" else "")
+        return await session.start("go", user=name if scope == "USER" else "")
+
+    each = await set_limit(app, scope, "TURNS", 1, "*")
+    await set_limit(app, scope, "TURNS", 2, "vip")
+    for name in ("ada", "bob", "vip", "vip", "", ""):
+        await (await start(name)).result()
+    stopped = [await start(name) for name in ("ada", "ada", "bob", "vip")]
+    for run in stopped:
+        await app.waiting(run, BUDGET)
+    reached = await app.billing("limit_reached")
+    assert sorted((r.limit.subject, r.limit.id == each.id) for r in reached) == [
+        ("ada", True),
+        ("bob", True),
+        ("vip", False),
+    ]
+    await set_limit(app, scope, "TURNS", 3, "*")
+    await asyncio.gather(*(run.result() for run in stopped[:3]))
+    await app.waiting(stopped[3], BUDGET)
+
+
+async def test_an_account_cannot_lift_the_admins_limit_on_each_user(app):
+    await set_limit(app, "USER", "TURNS", 0, "*", client=app.admin)
+    await set_limit(app, "USER", "TURNS", 100, "ada")
+    run = await (await app.session()).start("go", user="ada")
+    await app.waiting(run, BUDGET)
+    await set_limit(app, "USER", "TURNS", 100, "ada", client=app.admin)
+    await run.result()
+
+
+async def test_a_limit_on_each_user_holds_under_concurrent_turns(app):
+    await set_limit(app, "USER", "COST", 12_000, "*")
+    app.sim.respond = lambda request: Reply("ok", usage=Tokens(10, 900))
+    for user in ["ada", "bob"] * 8:
+        await (await app.session()).start("go", user=user)
+    await until(app.all_ended_or_short)
+    totals = (await app.call("GetUsage", group_by=["user"])).totals
+    assert [9000 < total.charged_micros <= 12_000 for total in totals] == [True, True]
+
+
+@pytest.mark.parametrize("budget", ["balance", "limit"])
+async def test_a_large_hold_is_not_overtaken_by_later_small_ones(deploy, budget):
+    app = await deploy(models={"large": model(max_output_tokens=3500)})
+    client = await app.new_account("tight", 20_000) if budget == "balance" else app.client
+    if budget == "limit":
+        await set_limit(app, "ACCOUNT", "COST", 20_000)
+    app.sim.script(Reply("first", gate=(gate := Gate())))
+    first = await (await client.create_session()).start("first")
+    await gate.reached()
+    large = await (await client.create_session(model="large")).start("large")
+    await app.waiting(large, BUDGET, client)
+    later = await (await client.create_session()).start("later")
+    await app.waiting(later, BUDGET, client)
+    gate.open()
+    await asyncio.gather(first.result(), large.result(), later.result())
+    assert [request.last.text for request in app.sim.requests] == ["first", "large", "later"]
+
+
+async def test_a_waiter_that_is_cancelled_lets_those_behind_it_go(deploy):
+    app = await deploy(models={"large": model(max_output_tokens=3500)})
+    client = await app.new_account("tight", 20_000)
+    app.sim.script(Reply("first", gate=(gate := Gate())))
+    await (await client.create_session()).start("first")
+    await gate.reached()
+    runs = []
+    for name in ("large", "sim"):
+        runs.append(await (await client.create_session(model=name)).start("go"))
+        await app.waiting(runs[-1], BUDGET, client)
+    await runs[0].cancel()
+    assert (await runs[1].result()).output == "You said: go"

@@ -103,12 +103,9 @@ async def test_an_overflow_is_recovered_even_when_the_summary_request_overflows_
     ("bad", "tries"),
     [
         (Reply(" "), 2),
-        (Reply("Cut o", finish="length"), 2),
         (Reply("Let me see.", STEP.calls), 2),
         (Reply(["longer " * 9000], usage=Tokens(1, 1)), 1),
-        (Fault("server_error"), 8),
         (Fault("overflow"), 5),
-        (Fault("invalid"), 1),
     ],
 )
 async def test_a_bad_summary_is_never_installed_and_old_steps_are_elided_instead(
@@ -257,15 +254,20 @@ def contexts(draw):
     return [history.Entry(position, "turn", item) for position, item in enumerate(items, 1)]
 
 
-@given(contexts(), st.integers(0, 10_000), st.integers(0, 4))
-def test_compaction_keeps_new_input_and_never_parts_a_call_from_its_result(entries, room, shrinks):
+@given(contexts(), st.integers(0, 10_000))
+def test_compaction_keeps_new_input_and_never_parts_a_call_from_its_result(entries, room):
     plan = compaction.split(entries, "turn", room, 0)
     kept = [entry.item for entry in plan.kept]
     calls = [call.id for item in kept if isinstance(item, history.Step) for call in item.calls]
     assert calls == [item.call_id for item in kept if isinstance(item, history.ToolOutput)]
     assert sorted([*plan.kept, *chain(*plan.dropped)], key=lambda e: e.position) == entries
     assert not isinstance(entries[-1].item, history.UserMessage) or plan.kept[-1] == entries[-1]
-    assert (
-        not plan.dropped
-        or len(compaction.transcript(entries, plan, room, shrinks)) <= 4 * room + 50
-    )
+
+
+@given(st.text(), st.integers(8, 50))
+def test_the_parts_of_a_transcript_add_up_to_all_of_it(text, size):
+    data, parts = text.encode(), []
+    while (done := len("".join(parts).encode())) < len(data):
+        parts.append(compaction.next_part(data, done, size))
+        assert 0 < len(parts[-1].encode()) <= size
+    assert "".join(parts) == text

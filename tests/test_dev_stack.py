@@ -15,7 +15,7 @@ from support.waiting import seen, until
 from turngate.client import AsyncClient, Image, pb
 from turngate.contracts.errors import SetupError
 from turngate.testing import Call, DevServer, Reply, Simulator
-from turngate.testing.stack import Stack, free_port
+from turngate.testing.stack import Stack, free_port, read_env
 
 
 def family(server):
@@ -53,8 +53,10 @@ async def test_it_binds_loopback_leaves_nothing_and_an_approval_survives_its_res
             assert len(listening) > 10 and set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1"}
             with pytest.raises(SetupError, match="in use"), Stack(tmp_path / "a folder"):
                 pass
+            shell = clean_environ() | read_env(tmp_path / "a folder" / "env")
         assert survivors(processes) == []
-        with server:
+        # This shell has read the `env` file, which names services that have stopped.
+        with DevServer(tmp_path / "a folder", config, environ=shell) as server:
             async with AsyncClient(server.address, key) as client:
                 resumed = await client.session(session.id, on_approval=lambda _: True).attach(
                     run.turn.id

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 import asyncpg
 import pytest
+from standardwebhooks import Webhook
 from cloudevents.core.bindings.http import HTTPMessage, from_structured_event
 from google.protobuf.json_format import ParseDict
 
@@ -186,7 +187,10 @@ async def test_pending_actions_and_endings_reach_a_webhook_without_content(deplo
     )
     await app.call("ResolveAction", action_id=pending["data"]["action_id"], answer="A secret.")
     _, resolved, ended = await until(lambda: len(receiver.events) == 3 and receiver.events)
-    assert (resolved["type"], resolved["data"]["outcome"]) == ("turngate.action_resolved", "answered")
+    assert (resolved["type"], resolved["data"]["outcome"]) == (
+        "turngate.action_resolved",
+        "answered",
+    )
     assert (ended["type"], ended["data"]["turn_id"], ended["data"]["state"]) == (
         "turngate.turn_ended",
         run.turn.id,
@@ -196,6 +200,25 @@ async def test_pending_actions_and_endings_reach_a_webhook_without_content(deplo
     await until(lambda: app.sql("SELECT FROM sinks WHERE position = 2"))
     await app.sweep()
     assert await app.sql("SELECT FROM notices") == []
+
+
+async def test_a_session_that_a_sink_refuses_holds_up_no_other(deploy, receiver):
+    app = await deploy(sinks={"backend": receiver.sink(topic="turns")})
+    stuck, free = await app.session(), await app.session()
+    receiver.status = lambda event: 500 if event["data"]["session_id"] == stuck.id else 204
+    turns = [await session.run("go") for session in (stuck, stuck, free)]
+    await until(lambda: receiver.accepted)
+    assert turns[1].id not in str(receiver.attempts)
+    receiver.status = lambda event: 204
+    await until(lambda: len(receiver.events) == 3)
+    assert [e["data"]["turn_id"] for e in receiver.events] == [turns[n].id for n in (2, 0, 1)]
+
+
+async def test_during_a_rotation_either_secret_verifies_a_request(deploy, receiver, monkeypatch):
+    monkeypatch.setenv("NEXT_SECRET", following := "whsec_" + "bmV4dCBzZWNyZXQh" * 2)
+    await deploy(sinks={"books": receiver.sink(secret_env=["NEXT_SECRET", "SINK_SECRET"])})
+    await until(lambda: receiver.accepted)
+    assert Webhook(following).verify(receiver.body, dict(receiver.headers)) == receiver.accepted[0]
 
 
 async def test_usage_adds_up_by_any_group_and_callers_text_stays_text(app):

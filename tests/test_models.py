@@ -203,7 +203,8 @@ async def test_a_rejected_answer_or_a_template_that_wants_alternating_roles_heal
     ends = [await (await session.start(text)).wait() for text in ("one", "two", "three", "four")]
     assert [turn.failure.code for turn in ends] == ["", "", "provider_rejected", ""]
     assert (
-        ends[-1].output.startswith("one | Kept | two | [Con") and "four" in app.sim.requests[-1].last.text
+        ends[-1].output.startswith("one | Kept | two | [Con")
+        and "four" in app.sim.requests[-1].last.text
     )
 
 

@@ -80,3 +80,23 @@ def test_what_no_draft_allows_is_refused(schema):
 def test_a_number_beyond_the_range_of_floats_is_not_read_as_infinity():
     with pytest.raises(ValueError, match="Out of range"):
         parse_json('{"n": 1e400}')
+
+
+@pytest.mark.parametrize(
+    ("pattern", "fits", "misfits"),
+    [
+        (r"^(?=.*\d)\w+$", "abc1", ["abc", "abc1\n"]),
+        (r"^(?!admin)", "ada", ["admin"]),
+        (r"(?<!-)\b\d", "7", ["-7"]),
+        (r"^(?<twice>\p{L})\k<twice>$", "éé", ["éa"]),
+    ],
+)
+def test_look_around_and_back_references_are_enforced(pattern, fits, misfits):
+    schema = parse_schema(json.dumps({"pattern": pattern}))
+    assert violation(schema, fits) is None
+    assert all("does not match" in violation(schema, misfit) for misfit in misfits)
+
+
+def test_a_pattern_that_cannot_be_enforced_is_refused_by_name():
+    with pytest.raises(ValueError, match=r"the pattern '\(\?=a' is not valid"):
+        parse_schema('{"pattern": "(?=a"}')

@@ -101,7 +101,14 @@ async def test_the_fourth_identical_failing_call_in_a_row_is_refused(app):
     other = Reply(calls=[Call("lookup", {"key": "a"})])
     await app.run(*same, other, same[0], "Done", tools=["explode", "lookup"])
     said = results(app.sim.requests[-1])
-    assert ["The tool failed." in result for result in said] == [True, True, True, False, False, True]
+    assert ["The tool failed." in result for result in said] == [
+        True,
+        True,
+        True,
+        False,
+        False,
+        True,
+    ]
     assert "failed 3 times in a row" in said[3]
 
 

@@ -147,6 +147,8 @@ class Request:
     # Why it was refused as malformed, if it was, and the field that is to blame.
     rejection: str = ""
     rejected_field: str | None = None
+    # Its `messages` have lost what did not fit the window.
+    was_truncated: bool = False
     response_id: str = ""
     # What was reported, once the stream has been sent to its end.
     usage: Tokens | None = None

@@ -49,6 +49,7 @@ class Simulator:
         app.add_routes(
             [web.get("/v1/responses", self._socket), web.get("/v1/models", self._models)]
         )
+        app.add_routes([web.get("/api/ps", self._loaded), web.post("/api/generate", self._load)])
         self._runner = web.AppRunner(
             app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01
         )
@@ -58,7 +59,7 @@ class Simulator:
         self.respond: Callable[[Request], Scripted] = lambda request: (
             f"You said: {request.last.text}"
         )
-        # A longer prompt is refused as an overflow.
+        # A longer prompt is refused as an overflow, or in Ollama's dialect, silently truncated.
         self.context_window: int | None = None
         # On OpenAI's protocols, the vendor whose further rules it enforces.
         self.dialect: Dialect = "generic"
@@ -68,6 +69,7 @@ class Simulator:
         # Answer every `previous_response_id` as a server that has lost it.
         self.forgets_responses = False
         self._script: deque[Scripted] = deque()
+        self._loaded_models: set[str] = set()
 
     def script(self, *replies: Scripted) -> None:
         self._script.extend(replies)
@@ -109,6 +111,17 @@ price = {{ input = 1.0, output = 5.0, cache_read = 0.1, cache_write = 1.25 }}
             {"data": [{"id": "simulated", "max_model_len": self.context_window}]}
         )
 
+    async def _loaded(self, _: web.Request) -> web.Response:
+        if self.dialect != "ollama":
+            raise web.HTTPNotFound
+        window = self.context_window
+        models = [{"name": f"{n}:latest", "context_length": window} for n in self._loaded_models]
+        return web.json_response({"models": models})
+
+    async def _load(self, http: web.Request) -> web.Response:
+        self._loaded_models.add((await http.json())["model"])
+        return web.json_response({"done": True, "done_reason": "load"})
+
     def _decide(self, request: Request, earlier_input: list[Json]) -> frames.Answer | Fault:
         request.response_id = f"resp_{secrets.token_hex(12)}"
         try:
@@ -122,7 +135,9 @@ price = {{ input = 1.0, output = 5.0, cache_read = 0.1, cache_write = 1.25 }}
         if request.rejection:
             return Fault("invalid")
         if self.context_window and request.prompt_tokens > self.context_window:
-            return Fault("overflow")
+            if self.dialect != "ollama":
+                return Fault("overflow")
+            vendors.truncate_as_ollama(request, self.context_window)
         scripted = self._script.popleft() if self._script else self.respond(request)
         if isinstance(scripted, Fault):
             return (

@@ -46,6 +46,15 @@ def check(request: Request, dialect: Dialect, is_verified: bool) -> None:
         _check_mistral(request)
 
 
+def truncate_as_ollama(request: Request, window: int) -> None:
+    """The oldest messages go. If the last is too long by itself, so does its beginning."""
+    request.was_truncated = True
+    while request.prompt_tokens > window and len(request.messages) > 1:
+        del request.messages[0]
+    if (tokens := request.prompt_tokens) > window:
+        request.last.text = request.last.text[4 * (tokens - window // 2 - 2) :]
+
+
 def _subschemas(schema: object) -> Iterator[Json]:
     """The schema and all those inside it."""
     if not isinstance(schema, dict):

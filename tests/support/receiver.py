@@ -31,7 +31,8 @@ class Receiver:
         return {"url": self.url, "secret_env": "SINK_SECRET", **settings}
 
     async def _take(self, request):
-        body, self.headers = await request.read(), request.headers
+        self.body = body = await request.read()
+        self.headers = request.headers
         try:
             Webhook(SECRET).verify(body, dict(request.headers))
         except WebhookVerificationError:

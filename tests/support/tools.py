@@ -2,7 +2,11 @@
 
 import asyncio
 import io
+import os
 import random
+import signal
+import threading
+import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -45,6 +49,19 @@ async def stubborn(log: str) -> str:
     while True:
         with suppress(asyncio.CancelledError):
             await asyncio.Event().wait()
+
+
+def hang(log: str) -> str:
+    """Blocks its thread for ever."""
+    with Path(log).open("a") as file:
+        file.write("hanging\n")
+    threading.Event().wait()
+
+
+def kill_worker(once_exists: str) -> str:
+    while not Path(once_exists).exists():
+        time.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def exhausted() -> str:
