@@ -72,7 +72,7 @@ _QUERIES = {
                     SELECT id, account_id, root_id AS session_id FROM sessions
                     UNION ALL SELECT id, account_id, session_id FROM turns
                     UNION ALL SELECT id, account_id, session_id FROM actions
-                    UNION ALL SELECT id, account_id, session_id FROM artifacts
+                    UNION ALL SELECT id, account_id, root_session_id FROM artifacts
                     UNION ALL SELECT id, account_id, session_id FROM model_calls
                 ) AS t JOIN sessions s ON s.id = t.session_id) AS owned
             WHERE account_id <> owner

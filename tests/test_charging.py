@@ -15,7 +15,6 @@ async def assert_all_output_was_charged(app, session_id):
     streamed = dict.fromkeys((record.model_call_id for record in await app.usage()), 0)
     for delta in await app.events(session_id, "text_delta"):
         streamed[delta.model_call_id] += len(delta.text)
-    assert any(streamed.values())
     for record in await app.usage():
         assert record.charged_micros >= 5 * (streamed[record.model_call_id] // 4), record
 
@@ -24,7 +23,7 @@ async def assert_all_output_was_charged(app, session_id):
 @pytest.mark.parametrize(
     "reply",
     [
-        Reply(["x" * 10_000] * 100),
+        Reply(["x" * 10_000] * 100, delay=0.005),
         Reply(TEXT, [Call("lookup", {"key": "a"})] * 129, delay=0.001),
         Reply(TEXT, fault=Fault("invalid", 100), delay=0.001),
         Reply(TEXT, fault=Fault("overflow", 100), delay=0.001),
@@ -34,7 +33,8 @@ async def assert_all_output_was_charged(app, session_id):
 async def test_a_call_that_the_accounts_input_or_our_limits_ended_is_charged(deploy, api, reply):
     app = await deploy(api, models=LARGE)
     turn = await app.run(reply, tools=["lookup"])
-    assert (await app.usage())[0].outcome in ("cut", "completed")
+    first = (await app.usage())[0]
+    assert first.outcome in ("cut", "completed") and first.charged_micros > 5 * len(TEXT) // 8
     await assert_all_output_was_charged(app, turn.session_id)
 
 

@@ -95,31 +95,28 @@ async def test_an_overflow_is_recovered_even_when_the_summary_request_overflows_
     asked = await app.call("CompactSession", session_id=session.id)
     await (await session.attach(asked.turn.id)).result()
     sizes = [request.size for request in app.sim.requests[before:]]
-    assert len(sizes) >= 3 and sizes == sorted(set(sizes), reverse=True)
+    assert sizes[0] > sizes[1] > 2000 > sizes[-1]
     assert not (await compactions(app, turn))[-1].elided
 
 
 @pytest.mark.parametrize(
     ("bad", "tries"),
     [
-        (Reply(" "), 2),
-        (Reply("Let me see.", STEP.calls), 2),
-        (Reply(["longer " * 9000], usage=Tokens(1, 1)), 1),
-        (Fault("overflow"), 5),
+        (Reply(" "), 4),
+        (Reply("Let me see.", STEP.calls), 4),
+        (Reply(["longer " * 9000], usage=Tokens(1, 1)), 3),
+        (Fault("overflow"), 10),
     ],
 )
-async def test_a_bad_summary_is_never_installed_and_old_steps_are_elided_instead(
+async def test_a_bad_summary_is_never_installed_and_old_steps_go_only_once_they_do_not_fit(
     deploy, bad, tries
 ):
     app = await deploy(models=SMALL)
     working(app, 15, lambda request: bad)
     turn = await app.run(tools=["long_output"])
     [done] = await compactions(app, turn)
-    assert (turn.output, done.elided, sum(map(is_summary, app.sim.requests))) == (
-        "Done",
-        True,
-        tries,
-    )
+    assert (turn.output, done.elided, done.tokens_before > 3500) == ("Done", True, True)
+    assert sum(map(is_summary, app.sim.requests)) == tries
     assert app.sim.requests[-1].messages[0].text.endswith(compaction.ELIDED)
 
 
@@ -141,7 +138,7 @@ async def test_an_outage_at_the_threshold_leaves_the_context_whole(app):
 
 @pytest.mark.parametrize(
     ("instructions", "task", "lines"),
-    [("x" * 11_000, "task", 10), ("", "t" * 2400, 100), ("", "task", 3000)],
+    [("x" * 11_000, "task", 20), ("", "t" * 2400, 100), ("", "task", 3000)],
     ids=["long instructions", "a long task", "long output"],
 )
 async def test_the_task_and_the_newest_result_survive_a_small_window(

@@ -197,7 +197,7 @@ async def test_pending_actions_and_endings_reach_a_webhook_without_content(deplo
         "completed",
     )
     assert "secret" not in json.dumps(receiver.events)
-    await until(lambda: app.sql("SELECT FROM sinks WHERE position = 2"))
+    await until(lambda: app.sql("SELECT FROM sinks WHERE position = 3"))
     await app.sweep()
     assert await app.sql("SELECT FROM notices") == []
 

@@ -34,7 +34,7 @@ async def neighbours_turn(app, *tools):
 
 def obedient(request):
     """Makes the calls that the input lists as JSON, and then repeats the last result."""
-    if request.last.role == "user" and request.last.text.startswith("["):
+    if request.last.role == "user" and request.last.text.startswith("[["):
         return Reply(calls=[Call(*call) for call in json.loads(request.last.text)])
     return request.last.text
 
@@ -125,14 +125,15 @@ async def test_a_page_of_large_rows_is_cut_before_they_are_read(app):
 
 
 async def test_hung_blocking_calls_leave_threads_for_others_and_let_the_worker_exit(deploy):
-    hang = {"function": "support.tools:hang", "timeout_seconds": 0.5, "concurrent": True}
+    hang = {"function": "support.tools:hang", "timeout_seconds": 0.5}
     app = await deploy(
         worker=False, tools={"hang": hang}, models={"sim": {"max_output_tokens": 9000}}
     )
     worker, log = await app.spawn("worker"), app.folder / "hung"
     app.sim.respond = obedient
     sessions = [await app.session("hang") for _ in range(20)]
-    await asyncio.gather(*(s.run(calls(*[["hang", {"log": str(log)}]] * 16)) for s in sessions))
+    hangs = calls(*(["hang", {"log": str(log), "number": number}] for number in range(16)))
+    await asyncio.gather(*(session.run(hangs) for session in sessions))
     assert len(effects(log)) == 256
     other = await (await app.new_account("other", DOLLAR)).create_session(tools=["echo"])
     assert (await other.run(calls(["echo", {"text": "an echo"}]))).output == "an echo"
@@ -143,7 +144,7 @@ async def test_hung_calls_leave_an_mcp_connection_for_others_and_own_turns_wait(
     await (server := ScriptedHttpServer()).start()
     app = await deploy(mcp={"desk": {"url": server.url, "max_connections": 3}})
     app.sim.respond = obedient
-    wait = calls(["desk__act", {"wait": True}])
+    wait = calls(["act", {"wait": True}])
     runs = [await (await app.session("desk")).start(wait) for _ in range(4)]
     await until(lambda: len(server.calls) == 2)
     await neighbours_turn(app, "desk")
@@ -151,7 +152,7 @@ async def test_hung_calls_leave_an_mcp_connection_for_others_and_own_turns_wait(
     server.release.set()
     await asyncio.gather(*(run.result() for run in runs))
     assert len(server.calls) == 4
-    assert all(request.tools == ["desk__act"] for request in app.sim.requests)
+    assert all(request.tools == ["act"] for request in app.sim.requests)
     server.stop_listening()
 
 
@@ -177,7 +178,7 @@ async def test_a_whole_tree_of_delegates_is_bounded_and_one_cancel_ends_it(app):
     held = Reply("Never", gate=Gate())
     app.sim.respond = lambda r: fan_out if "delegate" in r.tools and len(r.messages) == 1 else held
     run = await (await app.session(**agent)).start("go")
-    await until(lambda: any("which is the most" in r.last.text for r in app.sim.requests))
+    await until(lambda: app.sql("SELECT FROM history WHERE item::text LIKE '%which is the most%'"))
     await run.cancel()
     states = [row["state"] for row in await app.sql("SELECT state FROM turns")]
     assert states == ["cancelled"] * (1 + limits.OPEN_DELEGATES_IN_TREE)

@@ -57,7 +57,7 @@ async def test_a_providers_error_says_only_what_is_wrong_with_the_content(deploy
 
 async def test_an_mcp_server_that_is_down_is_not_located(deploy, logs):
     app = await deploy(mcp={"desk": {"command": ["/opt/firm/bin/desk", "--token", "hunter2"]}})
-    turn = await app.run(Reply(calls=[Call("desk__act")]), tools=["desk"])
+    turn = await app.run(Reply(calls=[Call("act")]), tools=["desk"])
     seen = await all_that_the_tenant_sees(app, turn)
     assert ("unavailable" in seen, "/opt/firm" in seen, "hunter2" in seen) == (True, False, False)
     assert logged_under_the_id(logs, seen)["server"] == "desk"
@@ -73,7 +73,7 @@ async def test_an_mcp_error_loses_the_operators_token_and_logins(deploy, monkeyp
         "error": {"code": -32603, "message": text},
         "result": {"isError": True, "content": [{"type": "text", "text": text}]},
     }
-    call = Call("desk__act", json.dumps({"reply": {kind: replies[kind]}}))
+    call = Call("act", json.dumps({"reply": {kind: replies[kind]}}))
     said = (await app.run(Reply(calls=[call]), tools=["desk"])).output
     server.stop_listening()
     assert "No ticket 7 for [hidden] in [hidden]" in said

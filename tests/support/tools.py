@@ -51,7 +51,7 @@ async def stubborn(log: str) -> str:
             await asyncio.Event().wait()
 
 
-def hang(log: str) -> str:
+def hang(log: str, number: int) -> str:
     """Blocks its thread for ever."""
     with Path(log).open("a") as file:
         file.write("hanging\n")
