@@ -2,6 +2,7 @@
 
 A model's name is its behaviour, as `CALLS-CHUNKS-MILLISECONDS`. Every call of a turn but the last
 ends in a call of the first tool. With `-clock` added, each chunk is the time at which it was sent.
+The model `obedient` gives the reply that its instructions spell out as JSON, and then says "Done".
 """
 
 import asyncio
@@ -16,8 +17,25 @@ from aiohttp import web
 numbers = itertools.count()
 
 
+def obey(body):
+    instructions, *_, last = body["messages"]
+    order = json.JSONDecoder().raw_decode(instructions["content"])[0]
+    order = order if last["role"] == "user" else {}
+    calls = [
+        {"index": index, "id": f"call_{next(numbers)}", "function": function}
+        for index, function in enumerate(order.get("calls", ()))
+    ]
+    delta = {"content": order.get("text", "Done"), "tool_calls": calls}
+    choice = {"index": 0, "delta": delta, "finish_reason": "stop"}
+    frame = {"choices": [choice], "usage": {"prompt_tokens": 1, "completion_tokens": 1}}
+    stream = f"data: {json.dumps(frame)}\n\ndata: [DONE]\n\n"
+    return web.Response(text=stream, content_type="text/event-stream")
+
+
 async def complete(request):
     body = await request.json()
+    if body["model"] == "obedient":
+        return obey(body)
     calls, chunks, milliseconds, *clock = body["model"].split("-")
     since_input = itertools.takewhile(lambda m: m["role"] != "user", reversed(body["messages"]))
     is_last = sum(message["role"] == "tool" for message in since_input) + 1 >= int(calls)

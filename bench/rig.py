@@ -105,8 +105,9 @@ async def open_rig():
 class Turngate:
     """One API process and one worker, on a database of their own."""
 
-    def __init__(self, rig):
+    def __init__(self, rig, more_config=""):
         self.rig = rig
+        self.more_config = more_config
         self.workers = []
 
     async def __aenter__(self):
@@ -119,27 +120,32 @@ class Turngate:
             + "".join(
                 f"[models.{m}]\n{terms}\ncontext_window = {size}\n" for m, size in WINDOWS.items()
             )
+            + self.more_config
         )
-        address, admin_key = f"127.0.0.1:{free_port()}", secrets.token_hex(16)
+        self.address = f"127.0.0.1:{free_port()}"
         self.env = self.rig.stack.env | {
             "TURNGATE_DATABASE_URL": url,
             "TURNGATE_TEMPORAL_TASK_QUEUE": name,
             "TURNGATE_CONFIG": str(config),
-            "TURNGATE_LISTEN": address,
-            "TURNGATE_ADMIN_KEY": admin_key,
+            "TURNGATE_LISTEN": self.address,
+            "TURNGATE_ADMIN_KEY": secrets.token_hex(16),
         }
         await prepare(Settings.from_env(self.env), create_bucket=True)
         self.api, _ = await asyncio.gather(self._spawn("api"), self.add_worker())
         self.sql = await asyncpg.connect(url)
-        async with AsyncClient(address, admin_key) as admin:
-            account = {"account_id": "bench"}
+        self.client = AsyncClient(self.address, await self.new_account("bench"))
+        return self
+
+    async def new_account(self, account_id):
+        """Its key."""
+        account = {"account_id": account_id}
+        async with AsyncClient(self.address, self.env["TURNGATE_ADMIN_KEY"]) as admin:
             await admin.call(admin.admin.CreateAccount, pb.CreateAccountRequest(**account))
             await admin.call(
                 admin.admin.GrantCredit, pb.GrantCreditRequest(**account, amount_micros=10**15)
             )
             key = await admin.call(admin.admin.CreateApiKey, pb.CreateApiKeyRequest(**account))
-        self.client = AsyncClient(address, key.secret)
-        return self
+        return key.secret
 
     async def __aexit__(self, *_):
         await self.client.close()

@@ -6,6 +6,7 @@ import uvloop
 from comparison import peers
 from crowds import slow_streams, waiting_turns
 from database_work import footprint, long_session, long_turn, temporal_history
+from neighbours import neighbours
 from reactions import cancel, delta_lag, recovery, warm_start
 from rig import open_rig
 from stored_data import admission, ten_times_the_data
@@ -15,6 +16,7 @@ BENCHMARKS = {
     for each in (
         *(peers, delta_lag, slow_streams, waiting_turns, long_turn, long_session),
         *(ten_times_the_data, temporal_history, footprint, cancel, recovery, warm_start, admission),
+        neighbours,
     )
 }
 

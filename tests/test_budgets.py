@@ -235,7 +235,7 @@ async def test_more_than_was_held_is_charged_as_far_as_budgets_allow(app):
 
 
 async def test_markup_and_external_billing_set_charge_apart_from_cost(deploy):
-    external = {"externally_billed": True}
+    external = {"externally_billed": True, "restricted": False}
     app = await deploy(
         models={
             "own": model(**external),

@@ -1,6 +1,7 @@
-"""The six promises under seeded faults, judged from outside as well as by audit. See `make chaos`."""
+"""The promises under seeded faults, judged from outside as well as by audit. See `make chaos`."""
 
 import asyncio
+import json
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -169,7 +170,7 @@ async def judge_money(app, receiver):
 
 async def judge_streams_and_effects(app, load):
     ran, seen = Counter(effects(load.effects)), Counter()
-    assert set(ran.values()) == {1}
+    assert set(ran.values()) == set(load.charges.values()) == {1}
     for session_id, received in load.received.items():
         assert received and received == (await app.events(session_id))[: len(received)]
     for (session_id,) in await app.sql("SELECT id FROM sessions"):
@@ -181,9 +182,16 @@ async def judge_streams_and_effects(app, load):
                 assert streamed[message.message_id] == message.content[0].text
             if event.tool_finished.result.content[:1] == [pb.Part(text="done")]:
                 assert ran[event.tool_finished.call_id] == 1
+            for part in event.tool_finished.result.content:
+                if part.text.startswith('{"mine": {"text"'):
+                    assert json.loads(part.text)["mine"]["text"] == " ".join(
+                        load.owners[session_id]
+                    )
+                    seen["notes read"] += 1
     [[seen["fenced writes"]]] = await app.sql("SELECT count(*) FROM refused_writes")
     assert [kind for kind in EXPECTED if not seen[kind]] == []
-    return {"effects": len(ran), **{kind: seen[kind] for kind in ("fenced writes", *EXPECTED)}}
+    counted = {kind: seen[kind] for kind in ("fenced writes", "notes read", *EXPECTED)}
+    return {"effects": len(ran), "callers' effects": len(load.charges), **counted}
 
 
 def happenings(event):

@@ -57,7 +57,7 @@ async def test_the_manuals_python_runs(app, page):
 
 
 async def test_the_manuals_commands_run(app):
-    [billing] = blocks(ROOT / "docs/billing.md", "sh")
+    billing = "".join(blocks(ROOT / "docs/billing.md", "sh"))
     [grpcurl] = blocks(ROOT / "docs/backend.md", "sh")
     env = app.environ()
     env["PATH"] = f"{Path(sys.executable).parent}:{programs(['grpcurl ==1.9.3'])}:{env['PATH']}"

@@ -8,7 +8,6 @@ from collections import Counter, defaultdict
 from contextlib import asynccontextmanager
 from functools import partial
 
-import asyncpg
 import pytest
 import structlog
 
@@ -18,6 +17,7 @@ from turngate.client import pb
 from turngate.db import deltas, fence
 from turngate.db.database import Database
 from turngate.db.optimistic import OptimisticTransaction
+from turngate.db.pool import Pool
 from turngate.db.transaction import NeedsLocks, Transaction
 from turngate.testing import Call, Fault, Gate, Reply, Tokens
 
@@ -201,7 +201,7 @@ async def test_a_failure_at_any_commit_gives_the_same_history(deploy, monkeypatc
 
 @pytest.mark.parametrize("when", ["before", "after"])
 async def test_a_failure_at_a_commit_of_deltas_loses_and_repeats_no_text(app, monkeypatch, when):
-    fetch, commits = asyncpg.Pool.fetch, []
+    fetch, commits = Pool.fetch, []
 
     async def failing_fetch(pool, query, *values):
         if query is deltas._APPEND:
@@ -212,7 +212,7 @@ async def test_a_failure_at_a_commit_of_deltas_loses_and_repeats_no_text(app, mo
                 raise ConnectionResetError
         return await fetch(pool, query, *values)
 
-    monkeypatch.setattr(asyncpg.Pool, "fetch", failing_fetch)
+    monkeypatch.setattr(Pool, "fetch", failing_fetch)
     words = [f"{number} " for number in range(40)]
     app.sim.script(Reply(words, delay=0.01, gate=(gate := Gate(30))))
     run = await (await app.session()).start("go")

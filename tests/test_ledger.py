@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 
 import asyncpg
 import pytest
-from standardwebhooks import Webhook
 from cloudevents.core.bindings.http import HTTPMessage, from_structured_event
 from google.protobuf.json_format import ParseDict
+from standardwebhooks import Webhook
 
 from support.deployment import DOLLAR
 from support.receiver import SECRET, Receiver

@@ -55,7 +55,7 @@ async def connect(tmp_path, logs):
                 stack.callback(http.stop_listening)
                 address = {"url": http.url}
             server = Server("session", name, McpConfig(**address, **rules or {}), tmp_path)
-            stack.enter_context(pool.using(server))
+            await stack.enter_async_context(pool.using(server))
             tools = await pool.tools(server)
 
             async def call(script):

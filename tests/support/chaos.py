@@ -1,6 +1,7 @@
 """A seeded mixed load, and the faults that are injected while it runs."""
 
 import asyncio
+import itertools
 import random
 import signal
 from collections import Counter
@@ -15,6 +16,8 @@ from .waiting import until
 
 ACCOUNTS = ["roomy", "tight", "capped", "limited"]
 WIDTH = 20
+# Short enough for some claims to lapse during a fault.
+LEASE_SECONDS = 2
 PLENTY = 10**9
 PROVIDER_FAULTS = ["server_error", "overloaded", "rate_limit", "drop", "end", "garbage", "stall"]
 
@@ -31,6 +34,9 @@ class Load:
         self.limit_micros = 0
         # By session: what its watcher received, over all of its reconnections.
         self.received = {}
+        # By session: the account and user whose it is.
+        self.owners = {}
+        self.charges, self._receipts = Counter(), itertools.count()
         self._model = random.Random(f"{seed} model")
         self._lanes = [random.Random(f"{seed} lane {lane}") for lane in range(WIDTH)]
 
@@ -47,13 +53,24 @@ class Load:
             Call("screenshot", {"seed": chance.randrange(100)}),
             Call("long_output", {"lines": 400}),
             Call("delegate", {"agent": "helper", "task": "help"}),
+            Call("charge"),
+            Call("memory_write", {"name": "mine", "text": request.instructions[:30]}),
+            Call("memory_read", {"names": ["mine"]}),
         ]
         offered = [call for call in calls if call.name in request.tools]
         count = chance.choice([0, 0, 0, 1, 1, 2]) if offered else 0
         text = [f"{chance.randrange(1000)} " for _ in range(chance.choice([4, 4, 12, 24]))]
-        return Reply(
-            text, chance.choices(offered, k=count) if count else [], delay=0.02, fault=fault
-        )
+        made = [
+            Call("charge", {"receipt": next(self._receipts)}) if call.name == "charge" else call
+            for call in (chance.choices(offered, k=count) if count else [])
+        ]
+        return Reply(text, made, delay=0.02, fault=fault)
+
+    async def charge(self, receipt: int) -> str:
+        """A caller's function, which two replicas are ready to run."""
+        self.charges[receipt] += 1
+        await asyncio.sleep(0.05)
+        return "charged"
 
     async def run(self):
         async with asyncio.TaskGroup() as group:
@@ -68,28 +85,38 @@ class Load:
 
     async def _lane(self, chance):
         while self._take_turn():
-            client = self.clients[chance.choice(ACCOUNTS)]
+            account, user = chance.choice(ACCOUNTS), chance.choice(["ada", "bob"])
+            client = self.clients[account]
             ask = pb.ToolRef(name="whoami", policy=pb.TOOL_POLICY_ASK)
             helper = {"name": "helper", "agent": {"tools": [{"name": "effect"}], "max_steps": 3}}
             tools = [
                 "effect",
                 "screenshot",
                 "long_output",
+                "memory_read",
+                "memory_write",
                 ask,
                 *["remote"] * (chance.random() < 0.3),
             ]
             session = await client.create_session(
                 agent=pb.Agent(model=chance.choice(APIS), sub_agents=[helper], max_steps=6),
+                instructions=f"{account} {user}",
                 tools=tools,
+                functions=[self.charge],
+                lease_seconds=LEASE_SECONDS,
                 on_approval=lambda action: chance.random() < 0.7,
                 generate_title=chance.random() < 0.2,
+            )
+            self.owners[session.id] = (account, user)
+            replica = client.session(
+                session.id, functions=[self.charge], lease_seconds=LEASE_SECONDS
             )
             async with asyncio.TaskGroup() as group:
                 watching = self._watch(client, session.id, random.Random(chance.random()))
                 watcher = group.create_task(watching)
                 for number in range(chance.randint(1, 8)):
                     if number == 0 or self._take_turn():
-                        await self._turn(session, chance)
+                        await self._turn(session, replica, chance)
                 await self._finish(session)
                 watcher.cancel()
 
@@ -109,7 +136,7 @@ class Load:
     async def _start(self, session, **options):
         while True:
             try:
-                run = await session.start("go on", **options)
+                run = await session.start("go on", user=self.owners[session.id][1], **options)
             except TurngateError as error:
                 # The tight account can be at exactly nothing until its next grant.
                 if "no credit" not in str(error):
@@ -120,8 +147,9 @@ class Load:
                 self.input_ids.add(run.input_id)
                 return run
 
-    async def _turn(self, session, chance):
+    async def _turn(self, session, replica, chance):
         run = await self._start(session)
+        following = asyncio.create_task((await replica.attach(run.turn.id)).wait())
         meddling = chance.choice([None] * 7 + ["cancel", "steer", "steer"])
         after = chance.randrange(3, 9)
         async for _ in run:
@@ -132,6 +160,7 @@ class Load:
                 await self._start(
                     session, if_busy=pb.IF_BUSY_STEER, priority=chance.choice([1, 2, 3])
                 )
+        await following
         self.ended += 1
         # Steering that came late has made a turn of its own.
         while active := (await session.get()).active_turn_id:

@@ -4,11 +4,11 @@ import os
 import signal
 
 from turngate.cli.main import main
-from turngate.db import admission, claims, settlement
+from turngate.db import claims, limits, settlement
 
 POINTS = {
     "claim": (claims, "claim"),
-    "locks": (admission, "_within_budget"),
+    "locks": (limits, "budgets_of"),
     "commit": (settlement, "_roll_up"),
 }
 module, name = POINTS[os.environ["FREEZE_AT"]]
