@@ -109,10 +109,11 @@ async def hung_tools(client):
 
 
 async def delegation_tree(client):
-    tree = agent(calls=[("sleep", {"seconds": 600})], tools=[{"name": "sleep"}])
+    sleep, tools = [("sleep", {"seconds": 600})], [{"name": "sleep"}]
+    tree = agent(calls=sleep, tools=tools)
     for _ in range(4):
-        calls = [("delegate", {"agent": "next", "task": "go"})] * 16
-        tree = agent(calls=calls, sub_agents=[{"name": "next", "agent": tree}])
+        calls = [("delegate", {"agent": "next", "task": "go"})] * 16 + sleep
+        tree = agent(calls=calls, tools=tools, sub_agents=[{"name": "next", "agent": tree}])
     run = await (await client.create_session(agent=tree)).start("go")
     await asyncio.sleep(15)
     started = time.monotonic()
@@ -148,7 +149,7 @@ class Memory:
     def _sample(self):
         while not self._done.wait(0.05):
             for name, server in self._servers.items():
-                for process in (server, *server.children()):
+                for process in (server, *server.children(recursive=True)):
                     with suppress(psutil.Error):
                         size, kind = (
                             process.memory_info().rss,

@@ -1,4 +1,8 @@
-"""The program of a helper process. Jobs and their results are pickles on its standard input."""
+"""The program that forks helper processes, so that a new one is ready in milliseconds.
+
+Each order on its standard input names modules to import, and brings a socket. The helper reads
+pickled jobs from that socket, and writes their results back.
+"""
 
 import importlib
 import os
@@ -15,6 +19,7 @@ from typing import Any
 from ..contracts.errors import TooCostly
 
 HEADER = struct.Struct("!Q")
+ORDER_BYTES = 1024
 # For all of the process's data, the interpreter's own included.
 MEMORY_BYTES = 400 * 10**6
 
@@ -53,21 +58,35 @@ def _outcome(job: bytes) -> bytes:
     return pickle.dumps((failure, None))
 
 
-def main() -> None:
-    for module in sys.argv[1:]:
-        importlib.import_module(module)
-    # The parent's event loop comes first when cores are short.
-    os.nice(5)
+def _help(parent: socket.socket) -> None:
     # macOS has no such limit.
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     signal.signal(signal.SIGPROF, _interrupt)
-    parent = socket.socket(fileno=os.dup(0))
     jobs = parent.makefile("rb")
     with suppress(OSError, EOFError, pickle.UnpicklingError):
         while header := jobs.read(HEADER.size):
             answer = _outcome(jobs.read(HEADER.unpack(header)[0]))
             parent.sendall(HEADER.pack(len(answer)) + answer)
+
+
+def main() -> None:
+    # The service's event loop comes first when cores are short.
+    os.nice(5)
+    # Nobody waits for a helper's status.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    orders = socket.socket(fileno=0)
+    while (order := socket.recv_fds(orders, ORDER_BYTES, 1))[0]:
+        modules, [descriptor], *_ = order
+        for module in modules.decode().split():
+            importlib.import_module(module)
+        if not os.fork():
+            try:
+                orders.close()
+                _help(socket.socket(fileno=descriptor))
+            finally:
+                os._exit(0)
+        os.close(descriptor)
 
 
 if __name__ == "__main__":

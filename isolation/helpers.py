@@ -7,35 +7,47 @@ event loop. Helpers start on first use, and end when their parent does.
 import asyncio
 import os
 import pickle
-import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from ..contracts.errors import TooCostly
-from .helper_main import HEADER
+from .helper_main import HEADER, ORDER_BYTES
 from .shares import Share, Shares
 
 T = TypeVar("T")
 
 _MOST_HELPERS = 4
-# Once a job has run this long, a spare helper is started for whoever comes next.
-_SLOW_JOB_SECONDS = 0.2
+
+
+class _Forker:
+    """The process that helpers are forked from."""
+
+    def __init__(self) -> None:
+        self._orders, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__package__}.helper_main"],
+                stdin=theirs.fileno(),
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                # Ctrl-C reaches a whole process group, and the service still drains after it.
+                start_new_session=True,
+            )
+
+    def fork(self, modules: set[str]) -> "_Helper":
+        ours, theirs = socket.socketpair()
+        with theirs:
+            order = " ".join(modules).ljust(ORDER_BYTES).encode()
+            socket.send_fds(self._orders, [order], [theirs.fileno()])
+        return _Helper(ours)
 
 
 class _Helper:
-    def __init__(self, preloaded: set[str]) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.helper_main", *preloaded],
-                stdin=theirs.fileno(),
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                # Ctrl-C reaches a whole process group, and the parent still drains after it.
-                start_new_session=True,
-            )
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
         self._socket.setblocking(False)
 
     async def exchange(self, job: bytes) -> bytearray:
@@ -57,24 +69,27 @@ class _Helper:
             data += chunk
         return data
 
-    def stop(self) -> int:
+    def dismiss(self) -> None:
+        """It exits once it has no job."""
         self._socket.close()
-        self._process.kill()
-        return self._process.wait()
 
 
 class _Pool:
     def __init__(self) -> None:
         self._shares = Shares(_MOST_HELPERS)
+        self._forker: _Forker | None = None
         self._idle: list[_Helper] = []
         self._running: set[asyncio.Task[bytearray]] = set()
-        # The modules of the jobs so far, which a new helper imports before it is needed.
+        # The modules of the jobs so far, which the forker imports once for all helpers.
         self._modules: set[str] = set()
 
     async def run(self, function: Callable[..., T], arguments: Any, cpu_seconds: float) -> T:
-        self._modules.add(function.__module__)
+        if function.__module__ not in self._modules:
+            self._modules.add(function.__module__)
+            while self._idle:
+                self._idle.pop().dismiss()
         share = await self._shares.take()
-        # A job goes on if its caller gives up. Otherwise cancelling would cost a new process.
+        # A job goes on if its caller gives up, and still counts against the account.
         task = asyncio.create_task(self._run(share, (function, arguments, cpu_seconds)))
         self._running.add(task)
         task.add_done_callback(self._finished)
@@ -89,34 +104,30 @@ class _Pool:
             task.exception()
 
     async def _run(self, share: Share, job: object) -> bytearray:
-        timer = asyncio.get_running_loop().call_later(_SLOW_JOB_SECONDS, self._start_spare)
         with share:
-            try:
-                return await self._exchange(pickle.dumps(job))
-            finally:
-                timer.cancel()
+            pickled = pickle.dumps(job)
+            # Something else may end a helper, such as a signal to every process of the service.
+            with suppress(OSError):
+                return await self._exchange(self._idle.pop() if self._idle else self._new(), pickled)
+            with suppress(OSError):
+                return await self._exchange(self._new(), pickled)
+        if self._forker and self._forker.process.poll() is not None:
+            raise RuntimeError("helper processes cannot be started")
+        raise TooCostly("it takes more time or memory than is allowed")
 
-    async def _exchange(self, job: bytes, tries: int = 2) -> bytearray:
-        helper = self._idle.pop() if self._idle else _Helper(self._modules)
+    async def _exchange(self, helper: _Helper, job: bytes) -> bytearray:
         try:
             answer = await helper.exchange(job)
-        except OSError:
-            status = helper.stop()
-            # Something else may have ended it, such as a signal to every process of the service.
-            if tries > 1 and status != -signal.SIGVTALRM:
-                return await self._exchange(job, tries - 1)
-            if status > 0:
-                raise RuntimeError(f"a helper process exited with status {status}") from None
-            raise TooCostly("it takes more time or memory than is allowed") from None
         except BaseException:
-            helper.stop()
+            helper.dismiss()
             raise
         self._idle.append(helper)
         return answer
 
-    def _start_spare(self) -> None:
-        if not self._idle and len(self._running) < _MOST_HELPERS:
-            self._idle.append(_Helper(self._modules))
+    def _new(self) -> _Helper:
+        if self._forker is None or self._forker.process.poll() is not None:
+            self._forker = _Forker()
+        return self._forker.fork(self._modules)
 
 
 _pool = _Pool()

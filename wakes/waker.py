@@ -1,6 +1,7 @@
 """Starting and signalling turns' workflows, and repeating what was missed."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from itertools import compress
@@ -23,11 +24,14 @@ from ..db import reconcile
 from ..db.database import Database
 from ..db.reconcile import Due
 from ..db.rows import Wake
+from ..isolation.shares import Shares, working_for
 
 log = structlog.get_logger()
 _RPC_TIMEOUT = timedelta(seconds=5)
 # A lazy client reports a failed connection as a RuntimeError.
 _UNDELIVERED = (RPCError, RuntimeError)
+# Both are for each account. Temporal queues starts in order, so a burst has to wait here.
+_STARTS_AT_ONCE = 4
 _MAX_PENDING = 5_000
 
 
@@ -43,20 +47,21 @@ class Waker:
         self._client = client
         self._task_queue = task_queue
         self._attempt_timeout_seconds = attempt_timeout_seconds
-        self._at_once = asyncio.Semaphore(32)
-        self._pending = 0
+        self._at_once = Shares(32, each=_STARTS_AT_ONCE)
+        self._pending: Counter[str] = Counter()
 
     def deliver_soon(self, wakes: Sequence[Wake]) -> None:
         """Nobody waits for this. What it cannot deliver, the reconciler will."""
-        for wake in wakes[: _MAX_PENDING - self._pending]:
-            self._pending += 1
-            self._database.background.spawn("wake", self._deliver_pending(wake))
+        for wake in wakes:
+            if self._pending[wake.account_id] < _MAX_PENDING:
+                self._pending[wake.account_id] += 1
+                self._database.background.spawn("wake", self._deliver_pending(wake))
 
     async def _deliver_pending(self, wake: Wake) -> None:
         try:
             await self._tend(Due(wake, needs_wake=True))
         finally:
-            self._pending -= 1
+            self._pending -= Counter([wake.account_id])
 
     async def reconcile(self) -> None:
         while True:
@@ -69,7 +74,7 @@ class Waker:
 
     async def _tend(self, due: Due) -> bool:
         try:
-            async with self._at_once:
+            with working_for(due.turn.account_id), await self._at_once.take():
                 is_open = await (self._deliver if due.needs_wake else self._check)(due.turn)
         except _UNDELIVERED as error:
             log.warning("Temporal did not take a wake", turn=due.turn.id, error=str(error))

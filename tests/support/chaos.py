@@ -54,7 +54,7 @@ class Load:
             Call("long_output", {"lines": 400}),
             Call("delegate", {"agent": "helper", "task": "help"}),
             Call("charge"),
-            Call("memory_write", {"name": "mine", "text": request.instructions[:30]}),
+            Call("memory_write", {"name": "mine", "text": request.instructions.partition("\n")[0]}),
             Call("memory_read", {"names": ["mine"]}),
         ]
         offered = [call for call in calls if call.name in request.tools]
