@@ -1,5 +1,6 @@
 """Who is calling, and how much they may ask of this process."""
 
+import asyncio
 import hashlib
 import hmac
 import time
@@ -76,13 +77,30 @@ class Door:
         self._second = 0
         self._requests: Counter[str] = Counter()
         self._streams: Counter[str] = Counter()
+        # By secret: the look-up that is under way, and the one that follows it.
+        self._running: dict[str, asyncio.Task[Tenant | None]] = {}
+        self._queued: dict[str, asyncio.Task[Tenant | None]] = {}
 
     async def identify(self, secret: str) -> Caller:
         if any(hmac.compare_digest(secret.encode(), key) for key in self._admin_keys):
             return Caller(secret, None)
-        if tenant := await authenticate(self._backend.pool, secret):
+        if secret not in self._queued:
+            self._queued[secret] = self._backend.database.background.spawn(
+                "look a key up", self._look_up(secret)
+            )
+        if tenant := await asyncio.shield(self._queued[secret]):
             return Caller(secret, tenant)
         raise Unauthenticated("the API key is unknown, has expired or has been revoked")
+
+    async def _look_up(self, secret: str) -> Tenant | None:
+        """A burst of requests shares one query, which starts after each of them has arrived."""
+        if running := self._running.get(secret):
+            await asyncio.wait([running])
+        self._running[secret] = self._queued.pop(secret)
+        try:
+            return await authenticate(self._backend.pool, secret)
+        finally:
+            del self._running[secret]
 
     async def admit(self, authorization: str) -> Caller:
         scheme, _, secret = authorization.partition(" ")

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError, Message
 from ..contracts import limits
 from ..contracts.errors import Invalid, OverLimit
 from ..isolation.shares import Shares
+from .pacing import Pacer
 
 # Each may have a full page to answer with. Further requests of the account wait their turn.
 REQUESTS_AT_ONCE = 24
@@ -24,6 +25,7 @@ class Intake:
     def __init__(self) -> None:
         self._bytes = Shares(each=_REQUEST_BYTES_AT_ONCE)
         self.requests = Shares(each=REQUESTS_AT_ONCE)
+        self.pacer = Pacer()
 
     @asynccontextmanager
     async def request(
@@ -31,10 +33,12 @@ class Intake:
     ) -> AsyncIterator[Message]:
         """Until a request is read, HTTP/2's flow control keeps most of it at the client."""
         with await self._bytes.take(limits.REQUEST_BYTES) as share:
+            await self.pacer.wait()
             data = await context.read()
             if not isinstance(data, bytes):
                 raise Invalid("request", "is missing")
             share.shrink_to(len(data))
+            self.pacer.count_bytes(len(data))
             request = _parse(data, kind)
             del data
             yield request

@@ -89,6 +89,7 @@ class _Method:
         return grpc.stream_stream_rpc_method_handler(self._serve)
 
     async def _serve(self, _requests: object, context: Context) -> None:
+        self._intake.pacer.note_arrival()
         started, code, is_stream = time.monotonic(), "OK", self._descriptor.server_streaming
         metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
         parent = telemetry.trace_of(metadata.get("traceparent", ""))
@@ -101,6 +102,7 @@ class _Method:
                     # The client has hung up.
                     suppress(grpc.aio.BaseError),
                 ):
+                    self._intake.pacer.count_call()
                     await (self._stream if is_stream else self._unary)(caller, context)
         except Exception as error:
             status = rpc_status.to_status(_status_of(error))
@@ -119,6 +121,7 @@ class _Method:
                 checks.plain_fields(request)
                 response = (await self._handle(request, caller)).SerializeToString()
             del request
+            self._intake.pacer.count_bytes(len(response))
             await context.write(response)
 
     async def _stream(self, caller: Caller, context: Context) -> None:
@@ -129,8 +132,10 @@ class _Method:
             request = type(request).FromString(request.SerializeToString())
         async with aclosing(self._handle(request, caller)) as responses:
             async for response in responses:
+                self._intake.pacer.count_bytes(len(response))
                 await context.write(response)
                 del response
+                await self._intake.pacer.wait()
 
 
 class Server:

@@ -108,7 +108,9 @@ class _Pool:
             pickled = pickle.dumps(job)
             # Something else may end a helper, such as a signal to every process of the service.
             with suppress(OSError):
-                return await self._exchange(self._idle.pop() if self._idle else self._new(), pickled)
+                return await self._exchange(
+                    self._idle.pop() if self._idle else self._new(), pickled
+                )
             with suppress(OSError):
                 return await self._exchange(self._new(), pickled)
         if self._forker and self._forker.process.poll() is not None:

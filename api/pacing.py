@@ -1,0 +1,62 @@
+"""Slowing an account whose traffic would keep the API's event loop from serving the others."""
+
+import asyncio
+import time
+from collections import Counter
+
+from ..contracts import limits
+from ..isolation.shares import current_account
+
+# Of requests and responses together. Copying them takes about a quarter of a core.
+BYTES_PER_SECOND = 64 * limits.MIB
+# An account may be this far ahead of that rate.
+_SLACK_SECONDS = 0.1
+# An account with more calls than this in a burst waits for the burst's end.
+_CALLS_IN_BURST = 8
+_LONGEST_BURST_SECONDS = 0.5
+
+
+class Pacer:
+    """gRPC hands over new calls in order, and only one for each round of the event loop.
+
+    So a call that arrives behind a burst is reached soon only if the rounds stay short, which is
+    why the burst's own work is put off until all of it has been handed over.
+    """
+
+    def __init__(self) -> None:
+        # By account: when the bytes that it has moved would have been moved at the full rate.
+        self._caught_up: dict[str, float] = {}
+        self._arrivals = 0
+        self._burst: asyncio.Task[None] | None = None
+        self._calls_in_burst: Counter[str] = Counter()
+
+    def note_arrival(self) -> None:
+        self._arrivals += 1
+        self._burst = self._burst or asyncio.create_task(self._watch_burst())
+
+    async def _watch_burst(self) -> None:
+        deadline, seen = time.monotonic() + _LONGEST_BURST_SECONDS, 0
+        while seen != self._arrivals and time.monotonic() < deadline:
+            seen = self._arrivals
+            # Long enough for a waiting call to be handed over, however slow the rounds are.
+            for seconds in (0.001, 0, 0):
+                await asyncio.sleep(seconds)
+        self._burst = None
+        self._calls_in_burst.clear()
+
+    def count_call(self) -> None:
+        if self._burst:
+            self._calls_in_burst[current_account()] += 1
+
+    def count_bytes(self, size: int) -> None:
+        account_id = current_account()
+        since = max(self._caught_up.get(account_id, 0), time.monotonic())
+        self._caught_up[account_id] = since + size / BYTES_PER_SECOND
+
+    async def wait(self) -> None:
+        """Until the current account may read a request, or make a response."""
+        account_id = current_account()
+        while (lead := self._caught_up.get(account_id, 0) - time.monotonic()) > _SLACK_SECONDS:
+            await asyncio.sleep(lead)
+        if self._burst and self._calls_in_burst[account_id] > _CALLS_IN_BURST:
+            await asyncio.shield(self._burst)
