@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 
 from ..contracts import limits
 from ..contracts.config import ProviderConfig
@@ -17,6 +18,7 @@ from .pictures import Picture
 T = TypeVar("T")
 
 _TYPES = {"PNG": "image/png", "JPEG": "image/jpeg", "WEBP": "image/webp", "GIF": "image/gif"}
+_DECODING_BYTES = 340 * 10**6
 # Our own limit on pixels is lower than the one that Pillow warns of.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
@@ -38,15 +40,44 @@ class Fitted:
     changes: tuple[str, ...] = ()
 
 
+def _most_pixels(image: Image.Image) -> int:
+    """What a helper has memory for. The decoder would report a lack of it as a broken file."""
+    if isinstance(image, JpegImageFile) and image.info.get("progressive"):
+        # Beside the pixels, it keeps two bytes for each sample.
+        samples = [across * down for _, across, down, _ in image.layer]
+        return int(_DECODING_BYTES / (4 + 2 * sum(samples) / max(samples)))
+    return limits.IMAGE_PIXELS
+
+
+def _webp_pixels(data: bytes) -> int:
+    """From the header, since Pillow takes the memory for a WebP as it opens it. Zero for others."""
+
+    def number(start: int, end: int) -> int:
+        return int.from_bytes(data[start:end], "little")
+
+    match data[8:16]:
+        case b"WEBPVP8X":
+            return (number(24, 27) + 1) * (number(27, 30) + 1)
+        case b"WEBPVP8L":
+            return (number(21, 25) % 2**14 + 1) * ((number(21, 25) >> 14) % 2**14 + 1)
+        case b"WEBPVP8 ":
+            return (number(26, 28) % 2**14) * (number(28, 30) % 2**14)
+    return 0
+
+
 def _decode(data: bytes) -> tuple[Image.Image, str]:
+    most = limits.IMAGE_PIXELS
     try:
+        if _webp_pixels(data) > limits.WEBP_PIXELS:
+            most = limits.WEBP_PIXELS
+            raise Image.DecompressionBombError
         image = Image.open(io.BytesIO(data), formats=list(_TYPES))
-        if image.width * image.height > limits.IMAGE_PIXELS:
+        if image.width * image.height > (most := min(most, _most_pixels(image))):
             raise Image.DecompressionBombError
         image.load()
     except Image.DecompressionBombError:
         raise BadImage(
-            "too_large", f"an image may have {limits.IMAGE_PIXELS} pixels at most"
+            "too_large", f"an image of its kind may have {most} pixels at most"
         ) from None
     except MemoryError:
         raise

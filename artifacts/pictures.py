@@ -92,6 +92,7 @@ class Picture:
             reduced = reduced or Image.new(band.mode, (-(-width // factor), -(-height // factor)))
             reduced.paste(band.reduce(factor), (0, top // factor))
         assert reduced
+        self._image.close()
         return reduced
 
     def _bands(self, rows_multiple: int) -> Iterator[tuple[int, Image.Image]]:

@@ -10,6 +10,7 @@ import pickle
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -21,6 +22,8 @@ from .shares import Share, Shares
 T = TypeVar("T")
 
 _MOST_HELPERS = 4
+# A longer job may leave memory behind that the next would lack, so its helper is replaced.
+_LIGHT_JOB_SECONDS = 0.05
 
 
 class _Forker:
@@ -118,12 +121,16 @@ class _Pool:
         raise TooCostly("it takes more time or memory than is allowed")
 
     async def _exchange(self, helper: _Helper, job: bytes) -> bytearray:
+        started = time.monotonic()
         try:
             answer = await helper.exchange(job)
         except BaseException:
             helper.dismiss()
             raise
-        self._idle.append(helper)
+        if time.monotonic() - started < _LIGHT_JOB_SECONDS:
+            self._idle.append(helper)
+        else:
+            helper.dismiss()
         return answer
 
     def _new(self) -> _Helper:

@@ -1,19 +1,24 @@
 """While one account does its worst, another's turns go on. `make bench` measures by how much."""
 
 import asyncio
+import io
 import json
 import tracemalloc
 
 import pytest
+from PIL import Image as Picture
 
 from support.deployment import DOLLAR
 from support.scripted_mcp import ScriptedHttpServer
 from support.tools import effects
 from support.waiting import refused, until
 from turngate.api import watching
+from turngate.api.pacing import BYTES_PER_SECOND, Pacer
+from turngate.artifacts.images import BadImage, fit, media_type_of
 from turngate.client import pb
 from turngate.contracts import limits
-from turngate.isolation.shares import Shares
+from turngate.contracts.config import ProviderConfig
+from turngate.isolation.shares import Shares, working_for
 from turngate.testing import Call, Gate, Reply
 
 DOUBLING = json.dumps(
@@ -227,3 +232,58 @@ async def test_input_that_piles_up_unanswered_is_withheld_with_an_event(app, mon
     assert (withheld.reason, withheld.positions[0]) == ("too_large", 3)
     said = [message.text for message in app.sim.requests[-1].messages if message.role == "user"]
     assert said == ["remember me", "small"]
+
+
+@pytest.mark.parametrize(
+    ("format", "mode", "side", "options"),
+    [
+        ("PNG", "RGBA", 8000, {"compress_level": 1}),
+        ("JPEG", "CMYK", 8000, {}),
+        ("JPEG", "RGB", 6900, {"progressive": True}),
+        ("WEBP", "RGBA", 4470, {"method": 0}),
+    ],
+)
+async def test_the_largest_image_of_each_kind_fits_in_a_helper(format, mode, side, options):
+    Picture.new(mode, (side, side)).save(data := io.BytesIO(), format, **options)
+    provider = ProviderConfig(api="openai-chat", base_url="http://127.0.0.1:1/v1")
+    assert "scaled" in (await fit(data.getvalue(), provider, 10**6)).changes
+
+
+@pytest.mark.parametrize(
+    ("format", "mode", "options"),
+    [
+        ("JPEG", "RGB", {"progressive": True, "subsampling": 0}),
+        ("WEBP", "RGB", {"method": 0}),
+        ("WEBP", "RGBA", {"method": 0}),
+        ("WEBP", "RGB", {"method": 0, "quality": 0, "lossless": True}),
+    ],
+)
+async def test_a_larger_image_is_refused_for_its_size(format, mode, options):
+    Picture.new(mode, (9000, 4000)).save(data := io.BytesIO(), format, **options)
+    with pytest.raises(BadImage, match=r"of its kind may have (20|34)000000 pixels"):
+        await media_type_of(data.getvalue())
+
+
+async def test_an_account_that_is_ahead_of_its_pace_waits_alone():
+    pacer = Pacer()
+    with working_for("greedy"):
+        pacer.count_bytes(1000 * BYTES_PER_SECOND)
+        greedy = asyncio.create_task(pacer.wait())
+    with working_for("other"):
+        await asyncio.create_task(pacer.wait())
+    assert not greedy.done()
+    greedy.cancel()
+
+
+async def test_the_work_of_a_burst_comes_after_a_call_that_arrived_behind_it():
+    pacer, served = Pacer(), []
+
+    async def call(account):
+        pacer.note_arrival()
+        with working_for(account):
+            pacer.count_call()
+            await pacer.wait()
+        served.append(account)
+
+    await asyncio.gather(*map(call, [*["greedy"] * 100, "other"]))
+    assert served.index("other") == 8
