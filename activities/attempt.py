@@ -11,7 +11,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from ..artifacts.store import Store
-from ..contracts import telemetry, temporal
+from ..contracts import limits, telemetry, temporal
 from ..contracts.errors import NotFound
 from ..contracts.history import Entry
 from ..contracts.temporal import AttemptArgs, Outcome
@@ -23,7 +23,7 @@ from ..db.queue import Frozen, read_frozen
 from ..db.rows import SessionRow, TurnRow
 from ..db.turn_view import turn_message
 from ..isolation.shares import SERVICE, Share, Shares, working_for
-from ..rules import sizes
+from ..rules import images, sizes
 from ..rules.moves import CallModel, Compact, RunTools
 from ..tools.builtins import Builtins
 from ..tools.toolbox import open_toolbox
@@ -57,9 +57,9 @@ class TurnActivities:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._database = services.database
-        limits = services.runtime.config.limits
-        self._attempts = Shares(limits.attempts, greed=9)
-        self._memory = Shares(limits.context_bytes)
+        most = services.runtime.config.limits
+        self._attempts = Shares(most.attempts, greed=9)
+        self._memory = Shares(most.context_bytes)
 
     @activity.defn(name=temporal.CANCEL_ACTIVITY)
     async def cancel_turn(self, turn_id: str) -> None:
@@ -181,7 +181,8 @@ class TurnActivities:
             return frozen, await load_context(self._services, session)
 
         frozen, context = await read()
-        size = frozen.agent.ByteSize() + sizes.memory_bytes(context)
+        shown = images.newest(context, self._services.runtime.config.context, limits.PARTS)
+        size = sizes.memory_bytes(frozen.agent, context, shown)
         if share := self._memory.try_take(size):
             return frozen, context, share
         del frozen, context

@@ -190,9 +190,11 @@ class _Job:
         elision = compaction.elision(self.turn.context, self.plan)
         if not is_needed or not self._is_smaller(elision):
             self._leave(tx, row)
-        elif fault and state.failed_summaries < compaction.MAX_FAILED_SUMMARIES:
+        elif fault and compaction.may_pass(fault, state, tx.now):
             progress.compaction, progress.summary = None, SummaryTries()
             retries.fall_back_or_fail(progress, len(self.turn.frozen.plan.models), fault)
+            if not state.failed_summaries:
+                state.first_failed_summary_time = tx.now
             state.failed_summaries += progress.ending is fault
         else:
             self._install(tx, row, elision, elided=True)

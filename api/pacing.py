@@ -2,14 +2,21 @@
 
 import asyncio
 import time
+import types
 from collections import Counter
+from collections.abc import Callable, Coroutine, Generator
+from functools import partial
+from typing import Any
 
 from ..contracts import limits
 from ..isolation.shares import current_account
 
 # Of requests and responses together. Copying them takes about a quarter of a core.
 BYTES_PER_SECOND = 64 * limits.MIB
-# An account may be this far ahead of that rate.
+# A step that blocks the loop for longer than this counts fourfold, so that a rest follows it.
+_LONG_STEP_SECONDS = 0.005
+_REST_FACTOR = 4
+# An account may be this far ahead of its pace.
 _SLACK_SECONDS = 0.1
 # An account with more calls than this in a burst waits for the burst's end.
 _CALLS_IN_BURST = 8
@@ -24,7 +31,7 @@ class Pacer:
     """
 
     def __init__(self) -> None:
-        # By account: when the bytes that it has moved would have been moved at the full rate.
+        # By account: when it would be done with its work so far, at the pace that it is allowed.
         self._caught_up: dict[str, float] = {}
         self._arrivals = 0
         self._burst: asyncio.Task[None] | None = None
@@ -49,12 +56,34 @@ class Pacer:
             self._calls_in_burst[current_account()] += 1
 
     def count_bytes(self, size: int) -> None:
+        self._count(size / BYTES_PER_SECOND)
+
+    def _count(self, seconds: float) -> None:
         account_id = current_account()
         since = max(self._caught_up.get(account_id, 0), time.monotonic())
-        self._caught_up[account_id] = since + size / BYTES_PER_SECOND
+        self._caught_up[account_id] = since + seconds
+
+    @types.coroutine
+    def timed(self, work: Coroutine[Any, Any, None]) -> Generator[Any, None, None]:
+        """Await the work, and count each long step that it takes between two waits."""
+        resume: Callable[[], Any] = partial(work.send, None)
+        while True:
+            started = time.thread_time()
+            try:
+                awaited = resume()
+            except StopIteration:
+                return
+            finally:
+                if (seconds := time.thread_time() - started) > _LONG_STEP_SECONDS:
+                    self._count(seconds * _REST_FACTOR)
+            try:
+                yield awaited
+                resume = partial(work.send, None)
+            except BaseException as error:
+                resume = partial(work.throw, error)
 
     async def wait(self) -> None:
-        """Until the current account may read a request, or make a response."""
+        """Until the current account may read or parse a request, or make a response."""
         account_id = current_account()
         while (lead := self._caught_up.get(account_id, 0) - time.monotonic()) > _SLACK_SECONDS:
             await asyncio.sleep(lead)

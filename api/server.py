@@ -28,13 +28,12 @@ from .actions import Actions
 from .admin import Admin
 from .backend import Backend
 from .billing import Billing
-from .intake import Intake
+from .intake import Context, Intake
 from .sessions import Sessions
 from .turns import Turns
 from .watching import Watching
 
 log = structlog.get_logger()
-Context = grpc.aio.ServicerContext[Any, Any]
 _SHORTEST_ADMIN_KEY = 16
 _OPTIONS = [
     ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
@@ -103,7 +102,8 @@ class _Method:
                     suppress(grpc.aio.BaseError),
                 ):
                     self._intake.pacer.count_call()
-                    await (self._stream if is_stream else self._unary)(caller, context)
+                    serve = self._stream if is_stream else self._unary
+                    await self._intake.pacer.timed(serve(caller, context))
         except Exception as error:
             status = rpc_status.to_status(_status_of(error))
             code = status.code.name
@@ -116,7 +116,7 @@ class _Method:
             await context.abort_with_status(status)
 
     async def _unary(self, caller: Caller, context: Context) -> None:
-        with await self._intake.requests.take():
+        with self._intake.place_in_line(), await self._intake.requests.take():
             async with self._intake.request(context, self._descriptor.input_type) as request:
                 checks.plain_fields(request)
                 response = (await self._handle(request, caller)).SerializeToString()
@@ -125,11 +125,12 @@ class _Method:
             await context.write(response)
 
     async def _stream(self, caller: Caller, context: Context) -> None:
-        async with self._intake.request(context, self._descriptor.input_type) as request:
-            checks.plain_fields(request)
-            # It is kept for as long as the stream lasts, and these could be of any size.
-            request.DiscardUnknownFields()
-            request = type(request).FromString(request.SerializeToString())
+        with self._intake.place_in_line():
+            async with self._intake.request(context, self._descriptor.input_type) as request:
+                checks.plain_fields(request)
+                # It is kept for as long as the stream lasts, and these could be of any size.
+                request.DiscardUnknownFields()
+                request = type(request).FromString(request.SerializeToString())
         async with aclosing(self._handle(request, caller)) as responses:
             async for response in responses:
                 self._intake.pacer.count_bytes(len(response))

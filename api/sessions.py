@@ -87,7 +87,7 @@ class Sessions:
         self, request: pb.UpdateSessionRequest, caller: Caller, session: pb.Session
     ) -> None:
         given = [field.name for field, _ in request.ListFields() if field.name in _UPDATABLE]
-        paths = request.update_mask.paths or given
+        paths = dict.fromkeys(request.update_mask.paths or given)
         for path in paths:
             is_known = FieldMask(paths=[path]).IsValidForDescriptor(pb.Session.DESCRIPTOR)
             if not is_known or path.partition(".")[0] not in _UPDATABLE:

@@ -46,10 +46,14 @@ class _Loop:
             yield item
 
 
-@functools.cache
+_making_loop = threading.Lock()
+_only_loop = functools.cache(_Loop)
+
+
 def _loop() -> _Loop:
     """One for all clients: gRPC's asyncio layer works best with few loops."""
-    return _Loop()
+    with _making_loop:
+        return _only_loop()
 
 
 class Client:

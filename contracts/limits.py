@@ -23,8 +23,9 @@ PARTS = 100
 TOOLS = 128
 CALLS_PER_STEP = 128
 SCHEMA_DEPTH = 32
-# JSON objects in all the schemas of one request.
+# JSON objects in all the schemas of one request, and values of any kind.
 SCHEMA_OBJECTS = 10_000
+SCHEMA_VALUES = 100_000
 # CPU time for checking those schemas, for one value against a schema, and for one image.
 SCHEMA_CHECK_SECONDS = 20
 VALIDATION_SECONDS = 5

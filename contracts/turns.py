@@ -238,6 +238,7 @@ class ContextState:
     has_stored_output: bool = False
     # Turns in a row that failed because the context was too long and its summary met an error.
     failed_summaries: int = 0
+    first_failed_summary_time: datetime | None = None
     # The input since the last step: its first position, and the bytes of its text.
     unanswered: tuple[int, int] = (0, 0)
     # The first and last positions of unanswered input that is too large to be loaded again.

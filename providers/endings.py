@@ -8,7 +8,8 @@ _WORDS: dict[Finish | FailureClass, str] = {
     Finish.LENGTH: "length max_tokens max_output_tokens model_length max_messages "
     "reasoning_deadline_exceeded",
     Finish.REFUSAL: "refusal content_filter content_filtered sensitive safety recitation blocklist "
-    "prohibited_content spii guardrail_intervened error_toxic",
+    "prohibited_content spii guardrail_intervened error_toxic language image_safety "
+    "image_prohibited_content image_recitation model_armor",
     Finish.PAUSE: "pause_turn compaction",
     FailureClass.OVERFLOW: "model_context_window_exceeded",
     FailureClass.MALFORMED: "schema_enforcement_failed malformed_function_call malformed_response "

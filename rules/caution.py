@@ -11,8 +11,8 @@ If an earlier turn went unanswered too, the fault may be in what is stored, so a
 
 A request that lacks images or items is at first only a probe, whose reply is not used. That the
 provider takes it may mean only that a passing fault is over, so the whole prompt is sent next. If
-that is rejected again, further probes put halves of the items back, and the session goes on
-without what remains.
+that is rejected again, further probes put halves of the items back. The whole prompt then gets one
+last try, and only after that does the session go on without what remains.
 """
 
 from collections.abc import Sequence
@@ -84,7 +84,9 @@ def after_accepted_probe(
 def after_rejection(search: Search) -> Search | None:
     """None if the request that the search had arrived at was rejected after all."""
     if not search.is_confirmed:
-        return replace(search, is_confirmed=True, untried=tuple(_halves(search.withheld)))
+        # With nothing to halve, the first probe is repeated.
+        untried = [] if search.probes else _halves(search.withheld) or [()]
+        return replace(search, is_confirmed=True, untried=tuple(untried))
     if not search.untried:
         return None
     harmful, *untried = search.untried
@@ -93,7 +95,9 @@ def after_rejection(search: Search) -> Search | None:
 
 def _next_probe(search: Search, untried: list[tuple[int, ...]]) -> Search:
     probes = search.probes + 1
-    return replace(search, probes=probes, untried=tuple(untried) if probes < _MOST_PROBES else ())
+    if untried and probes < _MOST_PROBES:
+        return replace(search, probes=probes, untried=tuple(untried))
+    return replace(search, probes=probes, untried=(), is_confirmed=False)
 
 
 def _halves(positions: tuple[int, ...]) -> list[tuple[int, ...]]:

@@ -2,7 +2,9 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 
+from ..contracts.errors import FailureCode
 from ..contracts.history import (
     Compaction,
     Entry,
@@ -15,6 +17,7 @@ from ..contracts.history import (
 )
 from ..contracts.models import Finish, Reply
 from ..contracts.text import head_and_tail
+from ..contracts.turns import ContextState, End
 from .pricing import BYTES_PER_TOKEN
 from .prompts import blanked
 from .sizes import estimate_tokens
@@ -30,8 +33,10 @@ LEAST_SUMMARY_CAP = 2048
 MAX_CONTINUATIONS = 2
 # The longest transcript, in windows. Only a change to a far smaller model gives a longer one.
 _LONGEST_TRANSCRIPT = 32
-# Turns that fail because the summary meets errors, before history is given up without one.
-MAX_FAILED_SUMMARIES = 2
+# Before history is given up without a summary: the turns that fail for the lack of one, and for
+# how long, if the cause is of a kind that passes.
+_MOST_FAILED_SUMMARIES = 2
+_LONGEST_OUTAGE = timedelta(days=1)
 GUIDANCE_PERCENTS = (60, 80)
 ELIDED = "No summary could be made, so older steps are left out."
 
@@ -202,6 +207,14 @@ def continued(draft: str, rest: str) -> str:
     if rest in draft:
         return draft
     return rest if rest.startswith(draft) else f"{draft}\n{rest}"
+
+
+def may_pass(fault: End, state: ContextState, now: datetime) -> bool:
+    """Whether a later turn may yet get the summary that this fault has prevented."""
+    if state.failed_summaries < _MOST_FAILED_SUMMARIES:
+        return True
+    is_outage = fault.code not in (FailureCode.PROVIDER_REJECTED, FailureCode.OUTPUT_INVALID)
+    return is_outage and now - (state.first_failed_summary_time or now) < _LONGEST_OUTAGE
 
 
 def elision(entries: Sequence[Entry], plan: Split) -> str:

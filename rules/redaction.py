@@ -7,6 +7,10 @@ HIDDEN = "[hidden]"
 # A shorter value, such as "1" or "true", is no secret and would be found everywhere.
 _SHORTEST_SECRET = 8
 _LOGIN_IN_URL = re.compile(r"(?<![a-z0-9+.-])[a-z][a-z0-9+.-]{0,30}://[^\s/@]{1,512}@\S*", re.I)
+_NAMED_SECRET = re.compile(
+    r"""(password|passwd|pwd|secret|token|api[_-]?key)(=|["']:\s?)("[^"]*"|'[^']*'|[^\s;&,]+)""",
+    re.I,
+)
 _PLACES_AND_OWNERS = re.compile(
     "|".join(
         (
@@ -30,11 +34,11 @@ _PLACES_AND_OWNERS = re.compile(
 
 
 def without_secrets(text: str, secrets: Iterable[str] = ()) -> str:
-    """Without these values, and without any URL that has a login in it."""
+    """Without these values, any URL that has a login in it, and any setting named like a secret."""
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, HIDDEN)
-    return _LOGIN_IN_URL.sub(HIDDEN, text)
+    return _NAMED_SECRET.sub(rf"\1\2{HIDDEN}", _LOGIN_IN_URL.sub(HIDDEN, text))
 
 
 def without_operator_details(text: str, secrets: Iterable[str] = ()) -> str:

@@ -177,12 +177,21 @@ def parse_schema(text: str) -> Schema:
     return schema
 
 
+def _count_values(node: object) -> int:
+    children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return 1 + sum(map(_count_values, children))
+
+
 def first_bad_schema(texts: Mapping[str, str]) -> tuple[str, str] | None:
     """Of a request's schemas by field: the first field that is wrong, and why."""
-    objects = 0
+    objects = values = 0
     for field, text in texts.items():
         try:
-            objects += sum(1 for _ in schema_drafts.subschemas(_parse_object(text)))
+            schema = _parse_object(text)
+            if (values := values + _count_values(schema)) > limits.SCHEMA_VALUES:
+                most = limits.SCHEMA_VALUES
+                raise ValueError(f"the schemas of a request may have {most} JSON values at most")
+            objects += sum(1 for _ in schema_drafts.subschemas(schema))
             if objects > limits.SCHEMA_OBJECTS:
                 most = limits.SCHEMA_OBJECTS
                 raise ValueError(f"the schemas of a request may have {most} JSON objects at most")

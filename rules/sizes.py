@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from ..contracts import pb
 from ..contracts.history import (
     Artifact,
     Block,
@@ -28,9 +29,9 @@ FRAMING_BYTES = 32
 # What chat templates add to any request, and providers to one with tools.
 TEMPLATE_TOKENS = 64
 TOOL_PREAMBLE_TOKENS = 600
-# By default a request has up to seven images that the model has seen, of up to this size.
-_IMAGES_IN_MEMORY = 7
-_FITTED_IMAGE_BYTES = 2_500_000
+# A fitted image has about this much at most, and parsed JSON takes about this many times its text.
+_FITTED_IMAGE_BYTES = 3_750_000
+_PARSED_FACTOR = 10
 
 
 def _pieces(item: Item) -> Sequence[Part | Block]:
@@ -60,11 +61,12 @@ def text_bytes(item: Item) -> int:
     return size
 
 
-def memory_bytes(entries: Sequence[Entry]) -> int:
-    """About what an attempt keeps of a context: its text, and the images that it may send."""
-    images = [image for entry in entries for image in images_in(entry.item)][-_IMAGES_IN_MEMORY:]
+def memory_bytes(agent: pb.Agent, entries: Sequence[Entry], images: Sequence[Artifact]) -> int:
+    """About what an attempt keeps: its agent, its context's text, and the images that it sends."""
+    schemas = sum(len(tool.parameters_json) for tool in agent.caller_tools)
     image_bytes = sum(min(image.size_bytes, _FITTED_IMAGE_BYTES) for image in images)
-    return sum(text_bytes(entry.item) for entry in entries) + image_bytes
+    text = sum(text_bytes(entry.item) for entry in entries)
+    return agent.ByteSize() + schemas * _PARSED_FACTOR + text + image_bytes
 
 
 def tokens(size_bytes: int) -> int:
@@ -131,4 +133,5 @@ def looks_truncated(prompt_tokens: int, bound_tokens: int, window: int, output_c
     to two or three tokens over half of the window.
     """
     is_halved = prompt_tokens - window // 2 in (2, 3)
-    return bound_tokens >= window and (prompt_tokens > window - output_cap or is_halved)
+    is_nearly_full = prompt_tokens > window - min(output_cap, window // 8)
+    return bound_tokens >= window and (is_nearly_full or is_halved)

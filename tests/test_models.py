@@ -186,7 +186,7 @@ async def test_a_stored_item_that_the_provider_rejects_does_not_poison_the_sessi
     session = await app.session()
     assert (await (await session.start("poison")).wait()).failure.code == "provider_rejected"
     assert (await session.run("harmless")).output == "Saw 1"
-    assert ((await session.run("more")).output, len(app.sim.requests)) == ("Saw 3", 7)
+    assert ((await session.run("more")).output, len(app.sim.requests)) == ("Saw 3", 9)
     [withheld] = await app.events(session.id, "history_withheld")
     assert (withheld.positions, withheld.reason) == ([1], "rejected")
 

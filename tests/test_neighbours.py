@@ -3,8 +3,11 @@
 import asyncio
 import io
 import json
+import time
 import tracemalloc
+from functools import partial
 
+import grpc
 import pytest
 from PIL import Image as Picture
 
@@ -12,7 +15,7 @@ from support.deployment import DOLLAR
 from support.scripted_mcp import ScriptedHttpServer
 from support.tools import effects
 from support.waiting import refused, until
-from turngate.api import watching
+from turngate.api import intake, sessions, watching
 from turngate.api.pacing import BYTES_PER_SECOND, Pacer
 from turngate.artifacts.images import BadImage, fit, media_type_of
 from turngate.client import pb
@@ -85,6 +88,8 @@ async def test_requests_past_the_limits_on_their_parts_are_refused(app):
     wide = json.dumps({"properties": {str(n): {} for n in range(40_000)}})
     with refused("INVALID_ARGUMENT", "agent.output_schema_json: the schemas of a request may"):
         await app.session(output_schema_json=wide)
+    with refused("INVALID_ARGUMENT", f"{limits.SCHEMA_VALUES} JSON values"):
+        await app.session(output_schema_json=json.dumps({"examples": [[]] * 100_000}))
     with refused("RESOURCE_EXHAUSTED", f"{limits.REQUEST_FIELDS} fields"):
         await app.call("StartTurn", session_id="any", input=[{}] * 60_000)
     crowd = [{"name": f"a{number}"} for number in range(40)]
@@ -136,9 +141,9 @@ async def test_hung_blocking_calls_leave_threads_for_others_and_let_the_worker_e
     )
     worker, log = await app.spawn("worker"), app.folder / "hung"
     app.sim.respond = obedient
-    sessions = [await app.session("hang") for _ in range(20)]
+    greedy = [await app.session("hang") for _ in range(20)]
     hangs = calls(*(["hang", {"log": str(log), "number": number}] for number in range(16)))
-    await asyncio.gather(*(session.run(hangs) for session in sessions))
+    await asyncio.gather(*(session.run(hangs) for session in greedy))
     assert len(effects(log)) == 256
     other = await (await app.new_account("other", DOLLAR)).create_session(tools=["echo"])
     assert (await other.run(calls(["echo", {"text": "an echo"}]))).output == "an echo"
@@ -287,3 +292,50 @@ async def test_the_work_of_a_burst_comes_after_a_call_that_arrived_behind_it():
 
     await asyncio.gather(*map(call, [*["greedy"] * 100, "other"]))
     assert served.index("other") == 8
+
+
+async def test_a_step_that_blocks_the_loop_is_followed_by_a_rest():
+    pacer = Pacer()
+
+    async def heavy():
+        await asyncio.sleep(0)
+        started = time.thread_time()
+        while time.thread_time() - started < 0.3:
+            pass
+        raise LookupError
+
+    with working_for("greedy"):
+        with pytest.raises(LookupError):
+            await pacer.timed(heavy())
+        resting = asyncio.create_task(pacer.wait())
+    await asyncio.create_task(pacer.wait())
+    assert not resting.done()
+    resting.cancel()
+
+
+async def test_a_path_that_a_mask_repeats_is_applied_once(app, monkeypatch):
+    applied = []
+    monkeypatch.setattr(sessions, "_replace", lambda *arguments: applied.append(arguments[-1]))
+    mask = {"paths": ["agent", "title"] * 1000}
+    await app.call("UpdateSession", session_id=(await app.session()).id, update_mask=mask)
+    assert applied == ["agent", "title"]
+
+
+async def test_requests_that_never_arrive_hold_up_no_other_and_are_given_up(deploy, monkeypatch):
+    monkeypatch.setattr(intake, "REQUESTS_IN_LINE", 4)
+    app, reads, read = await deploy(), [], intake._read
+    monkeypatch.setattr(intake, "_read", lambda *given: reads.append(given) or read(*given))
+    async with grpc.aio.insecure_channel(app.env["TURNGATE_ADDRESS"]) as channel:
+        method = channel.stream_unary("/turngate.v1.TurnService/StartTurn")
+        stalled = partial(method, metadata=[("authorization", f"Bearer {app.client.key}")])
+        calls = [stalled() for _ in range(3)]
+        await until(lambda: len(reads) == 3)
+        with monkeypatch.context() as patch:
+            patch.setattr(intake, "READ_SECONDS", 0.01)
+            assert "did not arrive" in await stalled().details()
+        assert (await app.call("ListModels")).models
+        calls += [stalled(), stalled()]
+        [refusal], _ = await asyncio.wait(
+            [asyncio.create_task(call.details()) for call in calls], return_when="FIRST_COMPLETED"
+        )
+        assert "slow down" in refusal.result()

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from turngate.client import pb
 from turngate.testing import Call, Gate, Reply
 
@@ -54,14 +56,15 @@ async def test_a_delegate_writes_for_its_roots_user(app):
     assert [await pin(app, user) for user in ("ada", "bob")] == ["1234", None]
 
 
-async def test_steering_anothers_turn_does_not_open_their_notes(app):
+@pytest.mark.parametrize("starter", ["ada", ""])
+async def test_steering_anothers_turn_neither_opens_their_notes_nor_shares_ones_own(app, starter):
     await result(app, "ada", write("1234"))
     app.sim.script(Reply("Hello", gate=(gate := Gate())), Reply(calls=[READ, write("0000")]))
     session = await app.session(*TOOLS)
-    run = await session.start("hello", user="ada")
+    run = await session.start("hello", user=starter)
     await gate.reached()
     await session.start("and her pin?", user="bob", if_busy=pb.IF_BUSY_STEER)
     gate.open()
     assert "Several users" in (await run.result()).output
     assert "1234" not in str(app.sim.requests[-1].body)
-    assert await pin(app, "ada") == "1234"
+    assert [await pin(app, user) for user in ("ada", "cy")] == ["1234", None]

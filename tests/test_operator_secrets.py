@@ -68,7 +68,8 @@ async def test_an_mcp_error_loses_the_operators_token_and_logins(deploy, monkeyp
     monkeypatch.setenv("DESK_TOKEN", "the-desks-token")
     await (server := ScriptedHttpServer()).start()
     app = await deploy(mcp={"desk": {"url": server.url, "bearer_token_env": "DESK_TOKEN"}})
-    text = "No ticket 7 for the-desks-token in postgres://desk:hunter2@db/desk"
+    text = "No ticket 7 for the-desks-token in postgres://desk:hunter2@db/desk password=hunter2"
+    text += f" {DETAILS}" * (kind == "error")
     replies = {
         "error": {"code": -32603, "message": text},
         "result": {"isError": True, "content": [{"type": "text", "text": text}]},
@@ -76,4 +77,5 @@ async def test_an_mcp_error_loses_the_operators_token_and_logins(deploy, monkeyp
     call = Call("act", json.dumps({"reply": {kind: replies[kind]}}))
     said = (await app.run(Reply(calls=[call]), tools=["desk"])).output
     server.stop_listening()
-    assert "No ticket 7 for [hidden] in [hidden]" in said
+    assert "No ticket 7 for [hidden] in [hidden] password=[hidden]" in said
+    assert [word for word in PRIVATE if word in said] == []

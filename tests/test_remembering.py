@@ -1,10 +1,12 @@
 """History is left out only when nothing else can work, and never in silence."""
 
 import re
+from datetime import timedelta
 
 import pytest
 
 from support.deployment import model
+from turngate.rules import compaction
 from turngate.testing import Fault, Reply, Tokens
 
 SMALL = {"sim": {"context_window": 3000, "max_output_tokens": 400}, "cheap": model()}
@@ -110,19 +112,59 @@ async def test_only_the_item_that_a_provider_keeps_rejecting_is_withheld_with_an
     assert (list(withheld.positions), withheld.reason) == ([5], "rejected")
 
 
-async def test_an_outage_of_every_model_fails_turns_and_loses_no_history(deploy):
+async def overflowing_session(deploy, fault):
+    """One that can go on only with a summary, and how many facts it has been told."""
     app = await deploy(models=SMALL)
-    app.sim.respond = lambda r: Fault("server_error") if is_summary(r) else "Noted."
+    app.sim.respond = lambda r: Fault(fault, retry_after=0) if is_summary(r) else "Noted."
     app.sim.context_window = 3000
-    session, told = await app.session(), 0
-    while not (
-        turn := await (await session.start(f"fact-{told} " + "word " * 150)).wait()
-    ).failure.code:
-        told += 1
-    assert turn.failure.retryable
+    session = await app.session()
+    for told in range(1, 100):
+        if (await (await session.start(f"fact-{told} " + "word " * 150)).wait()).failure.code:
+            break
+    return app, session, told
+
+
+@pytest.mark.parametrize("fault", ["server_error", "overloaded", "rate_limit"])
+async def test_an_outage_fails_turns_and_loses_no_history_however_often_they_are_retried(
+    deploy, fault
+):
+    app, session, told = await overflowing_session(deploy, fault)
+    for _ in range(4):
+        assert (await (await session.start("and now?")).wait()).failure.retryable
     app.sim.respond = faithful
     await session.run("and now?")
-    assert len(known(app.sim.requests[-1])) == told + 1
+    assert len(known(app.sim.requests[-1])) == told
+
+
+@pytest.mark.parametrize("fault", ["invalid", "server_error"])
+async def test_a_session_whose_summary_always_fails_goes_on_in_the_end(deploy, monkeypatch, fault):
+    if fault == "server_error":
+        monkeypatch.setattr(compaction, "_LONGEST_OUTAGE", timedelta(0))
+    app, session, _ = await overflowing_session(deploy, fault)
+    assert (await (await session.start("and now?")).wait()).failure.code
+    await session.run("and now?")
+    assert [each.elided for each in await app.events(session.id, "context_compacted")] == [True]
+
+
+@pytest.mark.parametrize(("before", "after"), [(3, 1), (4, 3), (2, 1), (5, 2)])
+async def test_rejections_with_a_break_in_them_leave_the_history_whole(app, before, after):
+    app.sim.respond = faithful
+    session = await app.session()
+    for number in range(6):
+        await session.run(f"fact-{number}")
+    app.sim.script(*[Fault("invalid")] * before, "Noted.", *[Fault("invalid")] * after)
+    for _ in range(8):
+        await (await session.start("and now?")).wait()
+    assert len(known(app.sim.requests[-1])) == 6
+    assert await app.events(session.id, "history_withheld") == []
+
+
+async def test_a_prompt_that_takes_most_of_ollamas_window_is_answered(deploy):
+    app = await deploy(
+        providers={"sim": {"dialect": "ollama"}}, models={"sim": {"max_output_tokens": None}}
+    )
+    app.sim.dialect, app.sim.context_window, app.sim.respond = "ollama", 4096, faithful
+    assert (await (await app.session()).run("word " * 2500)).output == "Noted."
 
 
 @pytest.mark.parametrize("configured_window", [None, 100_000])

@@ -148,7 +148,7 @@ class Builtins:
         self, tx: Transaction, turn: TurnRow, call: Call, given: Arguments
     ) -> None:
         notebook, name, text = self._notebook(tx, turn), given["name"], given["text"]
-        if turn.user_name and not (notebook.user or self.frozen.agent.shared_notes):
+        if turn.progress.has_other_user and not self.frozen.agent.shared_notes:
             raise ToolError("Several users have spoken in this turn, so it cannot change notes.")
         if name in await notes.muted_names(tx.connection, tx.session_of(turn)):
             raise ToolError(f"The note {name!r} is muted in this session.")

@@ -21,7 +21,7 @@ from ..contracts.history import Text
 from ..contracts.ids import new_id
 from ..contracts.proxies import proxy_for, proxy_variables
 from ..contracts.settings import secret_from
-from ..rules.redaction import without_secrets
+from ..rules.redaction import without_operator_details, without_secrets
 from .context import ToolContext, ToolError
 from .mcp_content import read_answer
 from .mcp_failures import cause_of, check_status, is_connection_lost, outcome_of, was_not_run
@@ -152,6 +152,15 @@ class Connection:
             *(url.netloc.decode(), *url.params.values()),
         ]
 
+    def _for_tenant(self, problem: str) -> str:
+        """A protocol error is not meant for the model, and is often an exception's own message."""
+        told = without_operator_details(problem, secrets := self._secrets())
+        if told == problem:
+            return told
+        error_id, error = new_id("err"), without_secrets(problem, secrets)
+        log.warning("an MCP call failed", server=self._name, error=error, error_id=error_id)
+        return f"{told} The operator's log has the rest, as error {error_id}."
+
     async def call(self, tool: str, arguments: str, context: ToolContext) -> Result:
         """Raises ToolError where the outcome is known, and otherwise OutcomeUnknown."""
         try:
@@ -167,7 +176,7 @@ class Connection:
             if is_connection_lost(error):
                 self.close()
             outcome = outcome_of(self._name, error)
-            raise type(outcome)(without_secrets(str(outcome), self._secrets())) from None
+            raise type(outcome)(self._for_tenant(str(outcome))) from None
         finally:
             self._calls.remove(ended)
             ended.set()
