@@ -58,7 +58,8 @@ class Intake:
             share.shrink_to(len(data))
             # Requests that were read together must not all be worked on in one round of the loop.
             await self.pacer.wait()
-            self.pacer.count_bytes(len(data))
+            # Storing a request costs more than sending a response.
+            self.pacer.count_bytes(2 * len(data))
             request = _parse(data, kind)
             del data
             yield request

@@ -103,6 +103,29 @@ async def large_requests(client):
     await many(refused, 60, 30)
 
 
+async def request_flood(client):
+    schema = json.dumps({"properties": {str(n): {"type": "string"} for n in range(9000)}})
+    request = pb.CreateSessionRequest(agent=agent(output_schema_json=schema))
+    metadata, calls = [("authorization", f"Bearer {client.key}")], []
+    for _ in range(60):
+        calls += [client.turns.CreateSession(request, metadata=metadata) for _ in range(120)]
+        await asyncio.sleep(0.15)
+    for call in calls:
+        call.cancel()
+
+
+async def large_inputs(client):
+    await turns(client, 100, agent(), "x" * 900_000)
+
+
+async def many_images(client):
+    def noise():
+        Picture.effect_noise((1000, 1000), 100).save(data := io.BytesIO(), "PNG")
+        return Image(data.getvalue())
+
+    await turns(client, 24, agent(), [noise() for _ in range(20)])
+
+
 async def hung_tools(client):
     calls = [("hang", {"number": number}) for number in range(16)]
     await turns(client, 20, agent(calls=calls, tools=[{"name": "hang"}]))
@@ -127,7 +150,8 @@ async def many_turns(client):
 
 CASES = [
     *(doubling_schemas, unique_items, wide_schemas, idle_watchers, large_lists),
-    *(large_images, large_requests, hung_tools, delegation_tree, many_turns),
+    *(large_images, many_images, large_requests, request_flood, large_inputs),
+    *(hung_tools, delegation_tree, many_turns),
 ]
 
 
