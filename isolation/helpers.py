@@ -5,8 +5,10 @@ event loop. Helpers start on first use, and end when their parent does.
 """
 
 import asyncio
+import atexit
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -39,6 +41,13 @@ class _Forker:
                 # Ctrl-C reaches a whole process group, and the service still drains after it.
                 start_new_session=True,
             )
+        atexit.register(self._stop)
+
+    def _stop(self) -> None:
+        """Left alone, it and its helpers would end only some time after this process."""
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
 
     def fork(self, modules: set[str]) -> "_Helper":
         ours, theirs = socket.socketpair()
