@@ -16,7 +16,7 @@ And where they apply:
 
     may_send_back       Blocks that may be left out, but not changed.
     builtin_calls       The vendor's own item types that the client is asked to act on.
-    error               With `model_fault`: whether asking again can work.
+    error               With `code`, and `model_fault`: whether asking again can work.
     web_searches        Their number.
     provider_tool_uses  The number of uses of each provider-run tool.
     reported_cost_usd   The cost that the vendor states.

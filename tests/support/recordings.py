@@ -144,6 +144,9 @@ def _check_error(replay, expected):
     assert replay.turn.output in ("", LATER_ANSWER)
     if expected["error"]["model_fault"]:
         assert replay.turn.output == LATER_ANSWER
+    elif expected["error"].get("code") == "400" and replay.of_first_call("output_discarded"):
+        # The request was at fault, and the account could read what had been streamed.
+        assert (replay.record.outcome, replay.record.charged_micros > 0) == ("cut", True)
     else:
         assert (replay.record.outcome, replay.record.charged_micros) == ("failed", 0)
 
