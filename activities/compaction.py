@@ -4,7 +4,7 @@ History is given up without a summary only when the turn could not go on otherwi
 been asked, and the cause is not one that may pass.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from ..contracts import pb, telemetry
@@ -174,8 +174,9 @@ class _Job:
         if tries.model_index + 1 >= len(self.models):
             self._do_without_summary(tx, row)
             return
-        row.progress.summary = replace(
-            SummaryTries(model_index=tries.model_index + 1, fault=tries.fault),
+        row.progress.summary = SummaryTries(
+            model_index=tries.model_index + 1,
+            fault=tries.fault,
             done_bytes=tries.done_bytes,
             so_far=tries.so_far,
             is_truncated=tries.is_truncated,

@@ -37,7 +37,9 @@ async def call_model(turn: ClaimedTurn, prompter: Prompter) -> None:
         try:
             if prompt.is_probe:
                 await call.send()
-            verdicts = Verdicts() if prompt.is_probe else await _stream(turn, call, stream)
+                verdicts = Verdicts()
+            else:
+                verdicts = await _stream(turn, call, stream)
         finally:
             stream.close()
         await StepEnding(turn, call, prompt, fullness, stream, verdicts).commit()

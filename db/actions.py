@@ -77,8 +77,7 @@ async def resolve_action(
     async with transaction(database) as tx:
         turn = await tx.turn(action.turn_id, account_id)
         if not (await find_action(tx.connection, account_id, action.id)).is_answered(digest):
-            if action.expire_time.ToDatetime(UTC) <= tx.now:
-                raise WrongState(f"action {action.id} has expired")
+            _require_unexpired(tx, action)
             receipt = receipt_of(turn, action.call.id)
             await close_action(tx, turn, receipt, answer.resolved, digest)
             if answer.result is None:
@@ -101,8 +100,7 @@ async def claim_action(
         stored = await find_action(tx.connection, account_id, found.id)
         stored.require_open()
         action = stored.action
-        if action.expire_time.ToDatetime(UTC) <= tx.now:
-            raise WrongState(f"action {action.id} has expired")
+        _require_unexpired(tx, action)
         is_anothers = action.claimant not in ("", claimant)
         may_take_over = _has_lapsed(tx, action) and receipt_of(turn, action.call.id).idempotent
         if is_anothers and not may_take_over:
@@ -115,6 +113,11 @@ async def claim_action(
         action.claim_expire_time.FromDatetime(tx.now + lease)
         tx.forget()
     return action
+
+
+def _require_unexpired(tx: Transaction, action: pb.Action) -> None:
+    if action.expire_time.ToDatetime(UTC) <= tx.now:
+        raise WrongState(f"action {action.id} has expired")
 
 
 def _has_lapsed(tx: Transaction, action: pb.Action) -> bool:

@@ -66,8 +66,9 @@ def is_probe(state: ContextState, retries: Retries, entries: Sequence[Entry]) ->
     """Whether the next request only tests what the provider takes."""
     if retries.search:
         return bool(retries.search.untried)
-    has_images = any(images_in(e.item) for e in entries if e.position >= state.plain_before)
-    return retries.caution > 1 or (retries.caution == 1 and has_images)
+    if retries.caution == 1:
+        return any(images_in(e.item) for e in entries if e.position >= state.plain_before)
+    return retries.caution > 1
 
 
 def after_accepted_probe(
