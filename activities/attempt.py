@@ -2,93 +2,80 @@
 
 import asyncio
 import time
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
+from functools import partial
 
 import structlog
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
-from ..artifacts.store import Store
 from ..contracts import limits, telemetry, temporal
-from ..contracts.errors import NotFound
+from ..contracts.errors import NotFound, Outage
 from ..contracts.history import Entry
 from ..contracts.temporal import AttemptArgs, Outcome
-from ..contracts.turns import State
-from ..db import claims, control, reconcile
-from ..db.database import OUTAGES
-from ..db.fence import Committed, Fence, Superseded
-from ..db.queue import Frozen, read_frozen
+from ..contracts.turns import State, TurnSetup
+from ..db.fence import Fence
+from ..db.queries import turns, wakes
 from ..db.rows import SessionRow, TurnRow
-from ..db.turn_view import turn_message
+from ..db.snapshots import lock_turn
 from ..isolation.shares import SERVICE, Share, Shares, working_for
+from ..process.node import Node
 from ..rules import images, sizes
-from ..rules.moves import CallModel, Compact, RunTools
+from ..rules.moves import CallModel, Compact, RunTools, Work
 from ..tools.builtins import Builtins
+from ..tools.hook_runner import turn_info
 from ..tools.toolbox import open_toolbox
+from ..turns import claims, endings
+from ..turns.claimed import ClaimedTurn, Superseded, load_context
+from ..turns.drafts import Decided
+from ..turns.views import turn_message
 from .compaction import compact
 from .guard import Guard
+from .model_calls import ModelCaller
 from .prompting import Prompter
-from .services import Services
-from .steps import call_model
+from .steps import Stepper
+from .tool_calls import ToolRunner
 from .tool_scheduling import run_tools
-from .turn import ClaimedTurn, load_context, turn_info
 
 log = structlog.get_logger()
 
 
-async def work_on(turn: ClaimedTurn) -> None:
-    """Each write takes input, ends waits and settles the turn as due, and leaves the next work."""
-    prompter = Prompter(turn)
-    while turn.work and not turn.is_draining():
-        match turn.work:
-            case RunTools():
-                await run_tools(turn)
-            case Compact(trigger):
-                await compact(turn, prompter, trigger)
-            case CallModel() if await prompter.needs_compaction():
-                await compact(turn, prompter, "threshold")
-            case CallModel():
-                await call_model(turn, prompter)
-
-
 class TurnActivities:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._database = services.database
-        most = services.runtime.config.limits
-        self._attempts = Shares(most.attempts, greed=9)
-        self._memory = Shares(most.context_bytes)
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._attempts = Shares(node.config.limits.attempts, greed=9)
+        self._memory = Shares(node.config.limits.context_bytes)
 
     @activity.defn(name=temporal.CANCEL_ACTIVITY)
     async def cancel_turn(self, turn_id: str) -> None:
         with suppress(NotFound):
-            await control.cancel_turn(self._database, None, turn_id, "cancelled in Temporal")
+            cancel = partial(endings.cancel, reason="cancelled in Temporal")
+            await self._node.writer.change_turn(turn_id, cancel)
 
     @activity.defn(name=temporal.ATTEMPT_ACTIVITY)
     async def run_attempt(self, args: AttemptArgs) -> Outcome:
         structlog.contextvars.bind_contextvars(turn=args.turn_id)
         info = activity.info()
         assert info.heartbeat_timeout
-        guard = Guard(self._services, args.turn_id, info.heartbeat_timeout.total_seconds())
+        guard = Guard(self._node.database, args.turn_id, info.heartbeat_timeout.total_seconds())
         _record("schedule", (info.started_time - info.scheduled_time).total_seconds())
         try:
-            with telemetry.span("attempt", {telemetry.TURN: args.turn_id}):
-                async with guard.watching():
-                    outcome = await self._attempt(args, guard)
+            with telemetry.span("attempt", {telemetry.TURN: args.turn_id}), guard.watching():
+                outcome = await self._attempt(args, guard)
         except Superseded:
             outcome = Outcome("again" if guard.fence else "outage", "it was superseded")
         except NotFound:
             outcome = Outcome("cancelled")
-        except OUTAGES as error:
-            log.warning("Postgres is unavailable", error=repr(error))
+        except Outage as error:
+            log.warning("Postgres is unavailable", error=str(error))
             outcome = Outcome("outage", "Postgres is unavailable")
         except asyncio.CancelledError:
             if not activity.is_worker_shutdown():
                 # Its workflow has timed it out, or has been terminated.
-                with suppress(*OUTAGES):
-                    await reconcile.check_now(self._database, args.turn_id)
+                with suppress(Outage):
+                    await wakes.check_now(self._node.pool, args.turn_id)
                 raise
             outcome = await self._hand_over(guard)
         except Exception as error:
@@ -102,7 +89,7 @@ class TurnActivities:
     async def _attempt(self, args: AttemptArgs, guard: Guard) -> Outcome:
         with ExitStack() as stack:
 
-            def has_room(account_id: str) -> bool:
+            async def has_room(_connection: object, account_id: str) -> bool:
                 """From here on, what the attempt uses counts against the account's shares."""
                 stack.enter_context(working_for(account_id))
                 share = self._attempts.try_take()
@@ -111,81 +98,81 @@ class TurnActivities:
             info = activity.info()
             assert info.heartbeat_timeout
             silence = info.heartbeat_timeout / 2
-            worker_id = self._services.worker_id
-            claimant = claims.Claimant(worker_id, args, info.scheduled_time, silence, has_room)
+            claimant = claims.Claimant(self._node.id, args, info.scheduled_time, silence, has_room)
             # Until the claim says whose turn it is, its workflow's key for fairness stands in.
             stack.enter_context(working_for(info.priority.fairness_key or SERVICE))
             return await self._claim_and_work(claimant, guard)
 
     async def _claim_and_work(self, claimant: claims.Claimant, guard: Guard) -> Outcome:
-        started = time.monotonic()
-        claimed = await claims.claim(self._database, claimant)
+        started, turn_id = time.monotonic(), claimant.args.turn_id
+        claim = await self._node.writer.apply(
+            lambda draft: claims.claim(draft.turn(turn_id), claimant),
+            partial(lock_turn, turn_id=turn_id),
+        )
         _record("claim", time.monotonic() - started)
-        row, session = claimed.turn, claimed.tx.session_of(claimed.turn)
+        row, session = claim.after.rows
         structlog.contextvars.bind_contextvars(generation=row.generation)
         telemetry.describe(
             {telemetry.ACCOUNT: row.account_id, telemetry.GENERATION: row.generation}
         )
-        if claimed.work:
-            row = await self._work(claimed, session, guard)
+        if claim.result:
+            guard.protect(Fence(row.id, row.generation))
+            row = await self._work(claim, guard)
         if row.state is State.RUNNING:
             return await self._hand_over(guard)
-        if row.state.is_final and (hooks := self._services.runtime.hooks):
-            ended = await turn_message(self._database.pool, row)
-            await hooks.run("on_turn_end", turn_info(row, session, row.model), ended)
+        if row.state.is_final and (hooks := self._node.runtime.hooks):
+            await hooks.run("on_turn_end", turn_info(row, session, row.model), turn_message(row))
         return _outcome(row)
 
-    async def _work(self, claimed: Committed[None], session: SessionRow, guard: Guard) -> TurnRow:
-        services, runtime, row = self._services, self._services.runtime, claimed.turn
-        snapshot = claimed.tx.snapshots[row.id]
-        fence = Fence(
-            self._database, session.id, row.id, row.generation, services.worker_id, snapshot
-        )
-        guard.protect(fence)
-        started = time.monotonic()
+    async def _work(self, claim: Decided[Work | None], guard: Guard) -> TurnRow:
+        """The attempt's loop. Each write also advances the turn, and so gives it its next work."""
+        node, runtime, started = self._node, self._node.runtime, time.monotonic()
         guard.doing = "loading the context"
-        frozen, context, memory = await self._load(row, session)
+        setup, context, memory = await self._load(*claim.after.rows)
         _record("load", (loaded := time.monotonic()) - started)
         guard.doing = "connecting to tool servers"
-        config = runtime.config
-        store = Store(self._database, services.bucket, config, row.account_id, session.root_id)
-        builtins = Builtins(config, frozen, store, runtime.catalog.find, runtime.catalog.default)
-        async with AsyncExitStack() as stack:
-            stack.enter_context(memory)
-            tools = await stack.enter_async_context(
-                open_toolbox(config, session, builtins, runtime.functions, services.mcp)
-            )
-            _record("tools", time.monotonic() - loaded)
-            turn = ClaimedTurn(
-                services=services,
-                runtime=runtime,
-                guard=guard,
-                fence=fence,
-                frozen=frozen,
-                store=store,
-                toolbox=tools,
-                is_draining=activity.is_worker_shutdown,
-                row=row,
-                session=session,
-                work=claimed.work,
-                context=context,
-            )
-            await work_on(turn)
+        turn = ClaimedTurn(node.writer, claim, setup, context)
+        config, catalog = runtime.config, runtime.catalog
+        store = node.store(turn.row.account_id, turn.session.root_id)
+        builtins = Builtins(config, setup, store, catalog.find, catalog.default)
+        with memory:
+            async with open_toolbox(
+                config, turn.session, builtins, runtime.functions, node.mcp
+            ) as toolbox:
+                _record("tools", time.monotonic() - loaded)
+                prompter = Prompter(turn, runtime, toolbox, store)
+                caller = ModelCaller(turn, runtime, node.writer, node.settings.trace_content)
+                stepper = Stepper(
+                    turn, runtime, guard, prompter, caller, toolbox, store, node.deltas
+                )
+                tools = ToolRunner(turn, runtime, toolbox, store, node.settings.trace_content)
+                while turn.work and not activity.is_worker_shutdown():
+                    match turn.work:
+                        case RunTools():
+                            await run_tools(turn, tools, guard, node.database.notifications)
+                        case Compact(trigger):
+                            await compact(turn, runtime, guard, prompter, caller, trigger)
+                        case CallModel() if await prompter.needs_compaction():
+                            await compact(turn, runtime, guard, prompter, caller, "threshold")
+                        case CallModel():
+                            await stepper.take_step()
         return turn.row
 
-    async def _load(self, row: TurnRow, session: SessionRow) -> tuple[Frozen, list[Entry], Share]:
+    async def _load(
+        self, row: TurnRow, session: SessionRow
+    ) -> tuple[TurnSetup, list[Entry], Share]:
         """The turn's agent and context, once its account has room for them in memory."""
+        pool = self._node.pool
 
-        async def read() -> tuple[Frozen, list[Entry]]:
-            frozen = await read_frozen(self._database.pool, row.id)
-            return frozen, await load_context(self._services, session)
+        async def read() -> tuple[TurnSetup, list[Entry]]:
+            return await turns.read_setup(pool, row.id), await load_context(pool, session)
 
-        frozen, context = await read()
-        shown = images.newest(context, self._services.runtime.config.context, limits.PARTS)
-        size = sizes.memory_bytes(frozen.agent, context, shown)
+        setup, context = await read()
+        shown = images.newest(context, self._node.config.context, limits.PARTS)
+        size = sizes.memory_bytes(setup.agent, context, shown)
         if share := self._memory.try_take(size):
-            return frozen, context, share
-        del frozen, context
+            return setup, context, share
+        del setup, context
         share = await self._memory.take(size)
         try:
             return *await read(), share
@@ -195,9 +182,10 @@ class TurnActivities:
 
     async def _hand_over(self, guard: Guard) -> Outcome:
         if fence := guard.fence:
-            with suppress(NotFound, *OUTAGES):
+            with suppress(NotFound, Outage, TimeoutError):
                 async with asyncio.timeout(3):
-                    await claims.hand_over(self._database, fence.turn_id, fence.generation)
+                    hand_over = partial(claims.hand_over, fence=fence)
+                    await self._node.writer.change_turn(fence.turn_id, hand_over)
         return Outcome("again", "its worker shut down")
 
 

@@ -1,14 +1,16 @@
 """What every model call goes through, whatever it is for: admission, the request, settlement."""
 
 import asyncio
-import random
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import structlog
 from opentelemetry.trace import SpanKind
 
+from ..billing import settlement
+from ..billing.admission import Admitted, ProposedCall
 from ..contracts import messages, telemetry
 from ..contracts.history import Step, Text, UserMessage
 from ..contracts.ids import new_id
@@ -23,19 +25,17 @@ from ..contracts.models import (
 )
 from ..contracts.money import TOKEN_METERS, Report, Usage
 from ..contracts.text import byte_size
-from ..contracts.turns import Progress, Purpose
-from ..db import settlement
-from ..db.admission import Admitted, Ask
-from ..db.fence import Superseded
-from ..db.rows import TurnRow
-from ..db.transaction import Transaction
+from ..contracts.turns import Purpose
+from ..process.runtime import Runtime
 from ..providers import provider_tools
 from ..providers.pacing import Rest
 from ..providers.provider import Provider
 from ..rules import sizes
 from ..rules.redaction import without_operator_details, without_secrets
-from ..rules.retries import Clock
-from .turn import ClaimedTurn
+from ..turns.claimed import ClaimedTurn, Superseded
+from ..turns.drafts import TurnDraft
+from ..turns.model_calls import close_call
+from ..turns.writer import Writer
 
 log = structlog.get_logger()
 
@@ -43,21 +43,33 @@ log = structlog.get_logger()
 _STATUSES_OF_CONTENT = (None, 400, 403, 413, 422)
 
 
-def single_prompt(
-    purpose: Purpose, model: Model, provider: Provider, instructions: str, text: str, cap: int
-) -> tuple[ModelRequest, Ask]:
-    """A request that stands apart from the conversation."""
-    request = ModelRequest(
-        model,
-        instructions,
-        [UserMessage((Text(text),))],
-        cap,
-        reasoning_effort=model.reasoning_effort,
-    )
-    size = byte_size(instructions + text)
-    most = size + 2 * sizes.TEMPLATE_TOKENS + sizes.template_tokens(model)
-    bound = provider_tools.bound(provider.config, request, most, model.context_window)
-    return request, Ask(purpose, model, provider.config, Usage(sizes.tokens(size)), bound, cap)
+@dataclass(frozen=True, slots=True)
+class ModelCaller:
+    """Makes the model calls of one attempt."""
+
+    turn: ClaimedTurn
+    runtime: Runtime
+    # For what may have to be recorded after the attempt has lost its turn.
+    writer: Writer
+    trace_content: bool
+
+    def single_prompt(
+        self, purpose: Purpose, model: Model, instructions: str, text: str, cap: int
+    ) -> tuple[ModelRequest, ProposedCall]:
+        """A request that stands apart from the conversation."""
+        items, provider = [UserMessage((Text(text),))], self.runtime.provider(model.provider).config
+        request = ModelRequest(
+            model, instructions, items, cap, reasoning_effort=model.reasoning_effort
+        )
+        size = byte_size(instructions + text)
+        most = size + 2 * sizes.TEMPLATE_TOKENS + sizes.template_tokens(model)
+        bound = provider_tools.bound(provider, request, most, model.context_window)
+        return request, ProposedCall(
+            purpose, model, provider, Usage(sizes.tokens(size)), bound, cap
+        )
+
+    def start(self, admitted: Admitted, request: ModelRequest) -> "LiveCall":
+        return LiveCall(self, admitted, request)
 
 
 def _hide_operator_details(provider: Provider, failure: ProviderFailure) -> None:
@@ -85,11 +97,11 @@ def _hide_operator_details(provider: Provider, failure: ProviderFailure) -> None
 class LiveCall:
     """An admitted model call."""
 
-    def __init__(self, turn: ClaimedTurn, admitted: Admitted, request: ModelRequest) -> None:
+    def __init__(self, caller: ModelCaller, admitted: Admitted, request: ModelRequest) -> None:
         self.id = admitted.call.id
         self.admitted = admitted
         self.result: Reply | ProviderFailure | None = None
-        self._turn = turn
+        self._caller = caller
         self._is_lowered = admitted.output_tokens < request.max_output_tokens
         self._request = replace(
             request,
@@ -102,7 +114,7 @@ class LiveCall:
 
     async def send(
         self, emit: Callable[[Delta], None] = lambda delta: None, rest: Rest = lambda: None
-    ) -> None:
+    ) -> Reply | ProviderFailure:
         request, model = self._request, self._request.model
         labels, started = {"provider": model.provider}, time.monotonic()
 
@@ -116,11 +128,11 @@ class LiveCall:
             telemetry.OPERATION: "chat",
             telemetry.PROVIDER: model.provider,
             telemetry.REQUEST_MODEL: model.upstream,
-            telemetry.CONVERSATION: self._turn.session.id,
+            telemetry.CONVERSATION: self.admitted.call.session_id,
             telemetry.PURPOSE: self.admitted.call.terms.purpose,
         }
         with telemetry.span(f"chat {model.upstream}", attributes, kind=SpanKind.CLIENT) as span:
-            provider = self._turn.runtime.provider(model.provider)
+            provider = self._caller.runtime.provider(model.provider)
             try:
                 await self._refuse_if_too_long(provider)
                 self.result = await provider.call(request, take, rest)
@@ -139,6 +151,7 @@ class LiveCall:
             for meter in TOKEN_METERS:
                 if count := getattr(report.usage, meter):
                     telemetry.tokens.add(count, labels | {"meter": meter})
+        return self.result
 
     async def _refuse_if_too_long(self, provider: Provider) -> None:
         """Give the error that a provider which truncates silently would not."""
@@ -160,7 +173,7 @@ class LiveCall:
             raise failure
 
     async def _price_other_models(self) -> None:
-        result, catalog = self.result, self._turn.runtime.catalog
+        result, catalog = self.result, self._caller.runtime.catalog
         if not (result and result.report and any(run.model for run in result.report.passes)):
             return
         report = await asyncio.to_thread(catalog.priced, self._request.model, result.report)
@@ -181,7 +194,7 @@ class LiveCall:
         )
         if isinstance(reply := self.result, Reply):
             telemetry.describe({telemetry.FINISH_REASONS: [reply.finish.value]})
-            if self._turn.services.settings.trace_content:
+            if self._caller.trace_content:
                 telemetry.describe(
                     {
                         telemetry.INPUT_MESSAGES: messages.as_gen_ai(self._request.items),
@@ -196,14 +209,18 @@ class LiveCall:
         if result and result.report:
             return result.report
         if isinstance(result, Reply):
-            estimate = call.estimate(result.output_bytes, result.response_id, result.prompt_usage)
+            estimate = settlement.estimate(
+                call, result.output_bytes, result.response_id, result.prompt_usage
+            )
             return replace(estimate, uses=result.uses)
         if result and result.refused:
             return Report(Usage())
         if result is None:
-            return call.estimate(self._streamed_bytes)
+            return settlement.estimate(call, self._streamed_bytes)
         size = max(result.output_bytes, self._streamed_bytes)
-        return replace(call.estimate(size, prompt=result.prompt_usage), uses=result.uses)
+        return replace(
+            settlement.estimate(call, size, prompt=result.prompt_usage), uses=result.uses
+        )
 
     @property
     def failed_outcome(self) -> settlement.CallOutcome:
@@ -222,24 +239,16 @@ class LiveCall:
             return False
         return reply.finish is Finish.LENGTH and not Step("", "", reply.blocks).calls
 
-    def wait_for_more_budget(self, progress: Progress) -> None:
-        """Each try that is cut off is paid for, so the next waits until it can be twice as long."""
-        progress.retries.least_output_tokens = 2 * self.admitted.output_tokens
-
-    def clock(self, tx: Transaction) -> Clock:
-        return Clock(tx.now, self._turn.runtime.config.turns.retry_base_seconds, random.random())
-
     async def commit(
-        self, outcome: settlement.CallOutcome, record: Callable[[Transaction, TurnRow], None]
+        self,
+        outcome: settlement.CallOutcome,
+        record: Callable[[TurnDraft], None],
+        *more: Callable[[TurnDraft], None],
     ) -> None:
-        """Settle the call, in the transaction that records what came of it."""
-        call, report = self.admitted.call, self.report
-
-        async def write(tx: Transaction, row: TurnRow) -> None:
-            record(tx, row)
-            await settlement.settle(tx, row, call, outcome, report)
-
-        await self._turn.write(call.terms.purpose, write)
+        """Settle the call, in the commit that records what came of it."""
+        call = self.admitted.call
+        close = partial(close_call, call=call, outcome=outcome, report=self.report)
+        await self._caller.turn.write(call.terms.purpose, record, *more, close)
 
     def __enter__(self) -> "LiveCall":
         return self
@@ -248,7 +257,6 @@ class LiveCall:
         """Whoever superseded the attempt has settled by estimate. The real figures still count."""
         report = self.result and self.result.report
         if report and isinstance(error, Superseded | asyncio.CancelledError):
-            database = self._turn.services.database
-            database.background.spawn(
-                "correct", settlement.correct(database, self.admitted.call, report)
-            )
+            writer = self._caller.writer
+            correct = partial(settlement.correct, call=self.admitted.call, report=report)
+            writer.database.background.spawn("correct", writer.apply(correct))

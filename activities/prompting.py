@@ -6,66 +6,41 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from ..artifacts.store import Store
+from ..billing.admission import ProposedCall
 from ..contracts import pb
-from ..contracts.models import Model, ModelRequest, ProviderFailure
+from ..contracts.models import ModelRequest, ProviderFailure
 from ..contracts.money import Bound
 from ..contracts.text import byte_size
-from ..contracts.turns import ContextState
-from ..db.admission import Ask, Shown
+from ..process.runtime import Runtime
 from ..providers import provider_tools, schemas
-from ..providers.provider import Provider
 from ..providers.schema_work import with_schemas_of
 from ..rules import caution, compaction, images, prompts, sizes
-from .image_supply import ImageSupply, Routed
-from .turn import ClaimedTurn
-
-
-@dataclass(frozen=True, slots=True)
-class Fullness:
-    size: sizes.Size
-    window: int
-    # The tokens at which the context is compacted, and those of them that no item can have.
-    limit: int
-    fixed: int
-    max_images: int
-    output_cap: int
-
-    @property
-    def is_full(self) -> bool:
-        return self.size.tokens >= self.limit
-
-    @property
-    def is_overfull(self) -> bool:
-        """Whether the prompt leaves too little of the window for a whole reply."""
-        return self.is_full and self.size.tokens > self.window - self.output_cap
+from ..rules.compaction import Fullness
+from ..tools.toolbox import Toolbox
+from ..turns.claimed import ClaimedTurn
+from .image_supply import ImageSupply
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
     request: ModelRequest
-    ask: Ask
-    routes: dict[str, Routed]
-    # What the session keeps if the provider takes this prompt.
-    state: ContextState
-    base: int
+    proposed: ProposedCall
+    # What the request does with each image, and a checksum of all of it.
+    routes: dict[str, str]
     prefix: int
     is_probe: bool
 
 
 class Prompter:
-    def __init__(self, turn: ClaimedTurn) -> None:
-        self._turn = turn
-        self._images = ImageSupply(turn)
+    def __init__(self, turn: ClaimedTurn, runtime: Runtime, toolbox: Toolbox, store: Store) -> None:
+        self._turn, self._runtime, self._toolbox = turn, runtime, toolbox
+        self._images = ImageSupply(store, runtime.config.context)
         # By model and names of tools, which is all that changes them within an attempt.
         self._schema_growth: dict[tuple[str, ...], int] = {}
         self._instructions = prompts.instructions(
-            turn.frozen.agent.instructions,
-            turn.frozen.plan.output_schema_json,
-            turn.toolbox.instructions,
+            turn.setup.agent.instructions, turn.setup.terms.output_schema_json, toolbox.instructions
         )
-
-    def provider_of(self, model: Model) -> Provider:
-        return self._turn.runtime.provider(model.provider)
 
     @property
     def cache_key(self) -> str:
@@ -76,21 +51,21 @@ class Prompter:
     def _output_cap(self, window: int) -> int:
         turn, cap = self._turn, self._turn.model.max_output_tokens
         # A window that was learned from the server may be smaller than the cap.
-        return min(turn.frozen.agent.max_output_tokens or cap, cap if cap < window else window // 4)
+        return min(turn.setup.agent.max_output_tokens or cap, cap if cap < window else window // 4)
 
     def _base(self) -> tuple[int, int]:
         """A checksum of what comes before the items, and its size."""
         turn, state = self._turn, self._turn.session.context
-        _, tools = turn.toolbox.offer(state)
+        _, tools = self._toolbox.offer(state)
         fixed = self._instructions + tools
         return prompts.checksum(f"{turn.model.origin} {state.start} {fixed}"), byte_size(fixed)
 
     async def fullness(self) -> Fullness:
-        turn, config = self._turn, self._turn.runtime.config.context
-        provider = self.provider_of(turn.model)
+        turn, config = self._turn, self._runtime.config.context
+        provider = self._runtime.provider(turn.model.provider)
         window = await provider.context_window(turn.model)
         base, fixed_bytes = self._base()
-        has_tools = bool(turn.toolbox.offer(turn.session.context)[0])
+        has_tools = bool(self._toolbox.offer(turn.session.context)[0])
         max_images = images.usual_count(config, provider.config.image_max_count) * turn.model.images
         size = sizes.measure(turn.context, base, fixed_bytes, has_tools, max_images)
         fixed = sizes.tokens(fixed_bytes)
@@ -100,39 +75,38 @@ class Prompter:
 
     async def needs_compaction(self) -> bool:
         turn = self._turn
-        if turn.progress.just_compacted or not (fullness := await self.fullness()).is_full:
+        if (
+            turn.progress.compacting.just_compacted
+            or not (fullness := await self.fullness()).is_full
+        ):
             return False
-        if turn.progress.missed_summary and not fullness.is_overfull:
+        if turn.progress.compacting.missed_summary and not fullness.is_overfull:
             return False
-        return compaction.can_help(
-            turn.context, turn.row.id, fullness.window - fullness.fixed, fullness.max_images
-        )
+        return compaction.can_help(turn.context, turn.id, fullness)
 
     async def prompt(self) -> Prompt:
-        turn, agent, model = self._turn, self._turn.frozen.agent, self._turn.model
-        progress, provider = turn.progress, self.provider_of(model)
-        state = caution.with_caution(
-            turn.session.context, progress.retries, turn.context, turn.row.id
-        )
+        turn, agent, model = self._turn, self._turn.setup.agent, self._turn.model
+        progress, provider = turn.progress, self._runtime.provider(model.provider)
+        state = caution.with_caution(turn.session.context, progress.retries, turn.context, turn.id)
         is_probe = caution.is_probe(turn.session.context, progress.retries, turn.context)
-        routes = await self._images.route(provider, state)
+        routes = await self._images.route(turn.context, model, provider, state.plain_before)
         view = prompts.View(
             origin=model.origin,
             base=self._base()[0],
             binds_reasoning=provider.binds_reasoning,
             moves_tool_images=provider.moves_tool_images,
             plain_before=state.plain_before,
-            withheld=tuple(state.withheld),
+            withheld=state.withheld,
             images={i: "" if routed.image else routed.reasons[0] for i, routed in routes.items()},
         )
         items, prefix = prompts.build(turn.context, view)
         fullness = await self.fullness()
-        tools, _ = turn.toolbox.offer(state)
+        tools, _ = self._toolbox.offer(state)
         temperature = agent.temperature if agent.HasField("temperature") else None
         top_p = agent.top_p if agent.HasField("top_p") else None
-        if progress.loosen_sampling:
+        if progress.steps.loosen_sampling:
             temperature, top_p = max(temperature or 0, 1.0), None
-        schema = turn.frozen.plan.output_schema_json if model.native_output_schema else ""
+        schema = turn.setup.terms.output_schema_json if model.native_output_schema else ""
         cap = fullness.output_cap
         request = ModelRequest(
             model=model,
@@ -147,28 +121,28 @@ class Prompter:
                 for ref in agent.tools
                 if ref.name in model.provider_tools and ref.policy != pb.TOOL_POLICY_DENY
             ],
-            tools_off=progress.wrapping_up,
+            tools_off=progress.steps.wrapping_up,
             output_schema=json.loads(schema) if schema else None,
             reasoning_effort=agent.reasoning_effort or model.reasoning_effort,
             temperature=temperature if model.sampling else None,
             top_p=top_p if model.sampling else None,
             service_tier=agent.service_tier if agent.service_tier in model.tariff.prices else "",
-            carry=progress.carry,
+            carry=progress.steps.carry,
         )
-        shown = Shown(
+        record = prompts.PromptRecord(
             state.start,
             turn.session.last_position,
             view,
             tuple(t.name for t in tools),
-            byte_size(turn.toolbox.instructions),
-            tuple(state.skipped),
+            byte_size(self._toolbox.instructions),
+            state.skipped,
         )
         bound = await self._bound(request, fullness)
-        ask = Ask(
+        proposed = ProposedCall(
             *("step", model, provider.config, fullness.size.expected, bound),
-            *(request.max_output_tokens, request.service_tier, shown),
+            *(request.max_output_tokens, request.service_tier, record),
         )
-        return Prompt(request, ask, routes, state, view.base, prefix, is_probe)
+        return Prompt(request, proposed, {i: r.record for i, r in routes.items()}, prefix, is_probe)
 
     async def _bound(self, request: ModelRequest, fullness: Fullness) -> Bound:
         """No prompt is billed for more than the window, but provider-run tools add to that."""
@@ -176,11 +150,11 @@ class Prompter:
         tokens = fullness.size.bound_tokens + unusual_images * sizes.IMAGE_TOKEN_ALLOWANCE
         tokens += await self._growth_of_schemas(request) + sizes.template_tokens(request.model)
         return provider_tools.bound(
-            self.provider_of(request.model).config,
+            self._runtime.provider(request.model.provider).config,
             request,
             min(tokens, max(fullness.window, fullness.size.tokens)),
             fullness.window,
-            partial(self._turn.runtime.catalog.price_of, request.model),
+            partial(self._runtime.catalog.price_of, request.model),
         )
 
     async def _growth_of_schemas(self, request: ModelRequest) -> int:

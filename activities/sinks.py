@@ -9,19 +9,16 @@ from typing import Any
 
 import aiohttp
 import structlog
-from cloudevents.core.bindings.http import to_structured_event
-from cloudevents.core.v1.event import CloudEvent
-from google.protobuf.json_format import MessageToDict
-from standardwebhooks import Webhook
 
+from ..billing.webhooks import cloud_event, signers_of
 from ..contracts.config import SinkConfig
-from ..contracts.errors import SetupError
+from ..contracts.errors import Outage
 from ..contracts.ids import new_id
 from ..contracts.settings import secret_from
 from ..contracts.text import one_line
-from ..db.database import OUTAGES, Database
-from ..db.feed import FeedEvent, read_feed, read_positions
-from ..db.sinks import SinkLease
+from ..db.database import Database
+from ..db.queries.feed import FeedEvent, read_feed, read_positions
+from ..db.queries.sinks import SinkLease
 from ..isolation.shares import Shares, working_for
 from ..providers.failures import retry_after
 from ..rules.retries import backoff
@@ -39,38 +36,6 @@ _MAX_PENDING = 1_000_000
 _REQUESTS_AT_ONCE = 16
 # An account's further sessions wait until one of these has been delivered.
 _LINES_OF_ACCOUNT = 1_000
-
-
-def signers_of(name: str, sink: SinkConfig) -> list[Webhook]:
-    if sink.bearer_token_env:
-        secret_from(sink.bearer_token_env, f"sinks.{name}")
-    signers = []
-    for variable in sink.secret_env:
-        secret = secret_from(variable, f"sinks.{name}")
-        try:
-            signers.append(Webhook(secret))
-        except Exception:
-            raise SetupError(f"sinks.{name}: {variable} must be `whsec_` and base64") from None
-    return signers
-
-
-def cloud_event(event: FeedEvent) -> tuple[dict[str, str], bytes]:
-    data = event.data
-    if not isinstance(data, dict):
-        data = MessageToDict(
-            data, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
-        )
-    attributes = {
-        "specversion": "1.0",
-        "id": event.id,
-        "source": "turngate",
-        "type": f"turngate.{event.kind}",
-        "subject": event.account_id,
-        "time": event.time,
-        "datacontenttype": "application/json",
-    }
-    message = to_structured_event(CloudEvent(attributes, data))
-    return dict(message.headers), message.body
 
 
 def _line_of(event: FeedEvent) -> _Line:
@@ -120,7 +85,7 @@ class Sink:
                 ):
                     return
             delivery.result()
-        except* OUTAGES as errors:
+        except* Outage as errors:
             log.warning("a sink lost Postgres", sink=self._name, error=repr(errors.exceptions[0]))
         finally:
             delivery.cancel()

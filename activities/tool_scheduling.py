@@ -4,34 +4,37 @@ import asyncio
 from collections import defaultdict
 from contextlib import nullcontext
 
+import anyio
+from temporalio.activity import is_worker_shutdown
+
 from ..contracts.history import Step
-from ..contracts.turns import Receipt
-from ..db.actions import approvals_key
-from ..db.rows import TurnRow
-from ..db.transaction import Transaction
+from ..contracts.progress import PendingCall
+from ..contracts.turns import State
+from ..db.notifications import Notifications
 from ..rules.moves import RunTools
 from ..tools.tool import ExternalTool
-from .tool_calls import ToolCall
-from .turn import ClaimedTurn
+from ..turns.actions import approvals_key
+from ..turns.claimed import ClaimedTurn
+from .guard import Guard
+from .tool_calls import ToolRunner
 
 
-async def run_tools(turn: ClaimedTurn) -> None:
+async def run_tools(
+    turn: ClaimedTurn, tools: ToolRunner, guard: Guard, notifications: Notifications
+) -> None:
     step = next(entry.item for entry in reversed(turn.context) if isinstance(entry.item, Step))
     calls = {call.id: call for call in step.calls}
-    turn.guard.doing = f"step {turn.progress.steps}: running {len(calls)} tool calls"
-    slots = asyncio.Semaphore(turn.runtime.config.turns.parallel_tools)
+    guard.doing = f"step {turn.progress.steps.count}: running {len(calls)} tool calls"
+    slots = asyncio.Semaphore(tools.runtime.config.turns.parallel_tools)
     serial: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def run(receipt: Receipt) -> None:
-        call = calls[receipt.call_id]
-        tool = turn.toolbox.tools.get(call.name)
+    async def run(pending: PendingCall) -> None:
+        call = calls[pending.call_id]
+        tool = tools.toolbox.tools.get(call.name)
         is_serial = isinstance(tool, ExternalTool) and tool.is_serial
         async with serial[getattr(tool, "server", "")] if is_serial else nullcontext(), slots:
-            if not turn.is_draining():
-                await ToolCall(turn, call, receipt).handle(tool)
-
-    async def look_again(_tx: Transaction, _row: TurnRow) -> None:
-        """Any write brings the attempt up to date."""
+            if not is_worker_shutdown():
+                await tools.handle(call, pending)
 
     running: dict[str, asyncio.Task[None]] = {}
     news, is_approved = asyncio.Event(), False
@@ -42,23 +45,23 @@ async def run_tools(turn: ClaimedTurn) -> None:
         news.set()
 
     try:
-        with turn.services.database.notifications.subscribe(
-            approvals_key(turn.row.id), on_approval
-        ):
+        with notifications.subscribe(approvals_key(turn.id), on_approval):
             # A call that is approved meanwhile does not wait for its slower siblings.
-            while isinstance(turn.work, RunTools) and (running or not turn.is_draining()):
-                for receipt in turn.work.receipts if not turn.is_draining() else ():
-                    if receipt.call_id not in running:
-                        running[receipt.call_id] = asyncio.create_task(run(receipt))
-                        running[receipt.call_id].add_done_callback(lambda _: news.set())
+            while isinstance(turn.work, RunTools) and (running or not is_worker_shutdown()):
+                for pending in turn.work.calls if not is_worker_shutdown() else ():
+                    if pending.call_id not in running:
+                        running[pending.call_id] = asyncio.create_task(run(pending))
+                        running[pending.call_id].add_done_callback(lambda _: news.set())
                 await news.wait()
                 news.clear()
                 for call_id in [call_id for call_id, task in running.items() if task.done()]:
                     running.pop(call_id).result()
-                if is_approved and turn.is_running:
+                if is_approved and turn.row.state is State.RUNNING:
                     is_approved = False
-                    await turn.write("approval", look_again)
+                    # Any write brings the attempt up to date.
+                    await turn.write("approval", lambda _: None)
     finally:
         for task in running.values():
             task.cancel()
-        await asyncio.gather(*running.values(), return_exceptions=True)
+        with anyio.CancelScope(shield=True):
+            await asyncio.gather(*running.values(), return_exceptions=True)

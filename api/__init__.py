@@ -1,1 +1,1 @@
-"""gRPC handlers."""
+"""Transports: they read requests and write responses, and leave the rest to `service`."""

@@ -10,11 +10,12 @@ import structlog
 
 from ..contracts import limits
 from ..contracts.config import Config
+from ..contracts.errors import Outage
 from ..contracts.history import Artifact, Image, Part, Text
 from ..contracts.ids import new_id
 from ..contracts.text import byte_size, head_and_tail
-from ..db import artifacts
-from ..db.database import OUTAGES, Database
+from ..db.database import Database
+from ..db.queries import artifacts
 from .bucket import Bucket, StorageUnavailable, key_of
 from .images import BadImage, media_type_of
 
@@ -39,26 +40,26 @@ class Store:
     root_session_id: str
 
     async def put(self, data: bytes, media_type: str) -> Artifact:
-        """Never raises for the store's faults: the receipt carries the reason."""
+        """Never raises for the store's faults: the artifact carries the reason."""
         digest = await asyncio.to_thread(lambda: hashlib.sha256(data).hexdigest())
-        receipt = Artifact(new_id("art"), media_type, len(data), digest)
+        artifact = Artifact(new_id("art"), media_type, len(data), digest)
         retention = timedelta(seconds=self.config.retention.artifact_seconds)
         try:
             if not await artifacts.reserve(
-                self.database, self.account_id, self.root_session_id, receipt
+                self.database, self.account_id, self.root_session_id, artifact
             ):
-                return replace(receipt, unavailable_reason="quota_exceeded")
+                return replace(artifact, unavailable_reason="quota_exceeded")
             try:
-                await self.bucket.put(key_of(self.account_id, receipt.id), data, media_type)
+                await self.bucket.put(key_of(self.account_id, artifact.id), data, media_type)
             except StorageUnavailable as error:
-                log.warning("an upload failed", artifact=receipt.id, error=str(error))
-                await artifacts.abandon(self.database, receipt.id)
+                log.warning("an upload failed", artifact=artifact.id, error=str(error))
+                await artifacts.abandon(self.database, artifact.id)
             else:
-                if await artifacts.mark_ready(self.database, receipt.id, retention):
-                    return receipt
-        except OUTAGES as error:
-            log.warning("an artifact was not recorded", artifact=receipt.id, error=repr(error))
-        return replace(receipt, unavailable_reason="storage_unavailable")
+                if await artifacts.mark_ready(self.database, artifact.id, retention):
+                    return artifact
+        except Outage as error:
+            log.warning("an artifact was not recorded", artifact=artifact.id, error=repr(error))
+        return replace(artifact, unavailable_reason="storage_unavailable")
 
     async def put_image(self, image: Image) -> Artifact:
         try:
@@ -85,8 +86,8 @@ class Store:
 
     async def read(self, artifact_id: str, start: int = 0, size: int | None = None) -> bytes:
         """All of an artifact, verified, or `size` bytes of it. Raises Unreadable."""
-        receipt = await artifacts.find_artifact(self.database.pool, self.account_id, artifact_id)
-        if receipt is None or receipt.unavailable_reason:
+        artifact = await artifacts.find_artifact(self.database.pool, self.account_id, artifact_id)
+        if artifact is None or artifact.unavailable_reason:
             raise Unreadable("missing")
         span = f"bytes={start}-{start + size - 1}" if size else ""
         try:
@@ -96,7 +97,7 @@ class Store:
             raise Unreadable("unreadable") from None
         if data is None:
             raise Unreadable("missing")
-        if not span and hashlib.sha256(data).hexdigest() != receipt.sha256:
+        if not span and hashlib.sha256(data).hexdigest() != artifact.sha256:
             raise Unreadable("unreadable")
         return data
 

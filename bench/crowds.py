@@ -8,7 +8,7 @@ from rig import REFERENCE, Turngate, cpu_seconds, interleaved_latency, many, ope
 
 from turngate.client import pb
 from turngate.contracts.settings import Settings
-from turngate.wakes.connection import connect
+from turngate.dispatch.connection import connect
 
 
 async def slow_streams(rig, count=1000):

@@ -9,7 +9,7 @@ from rig import PACED, REFERENCE, SMALL_WINDOW, Turngate
 
 from turngate.client import pb
 from turngate.contracts.settings import Settings
-from turngate.wakes.connection import connect
+from turngate.dispatch.connection import connect
 
 METERS = ("statements", "pages touched", "rows", "WAL bytes")
 TOTALS = """

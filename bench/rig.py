@@ -14,11 +14,11 @@ from pathlib import Path
 import asyncpg
 import psutil
 
-from turngate.cli.migration import prepare
 from turngate.client import AsyncClient, pb
 from turngate.contracts.settings import Settings
-from turngate.testing.processes import Process
-from turngate.testing.stack import Stack, answers, free_port
+from turngate.devstack.processes import Process
+from turngate.devstack.stack import Stack, answers, free_port
+from turngate.server.migration import prepare
 
 BENCH = Path(__file__).resolve().parent
 # See provider.py for what the names mean.

@@ -5,15 +5,16 @@ import time
 
 from rig import REFERENCE, Turngate, interleaved_latency
 
+from turngate.billing.admission import ProposedCall
 from turngate.client import pb
 from turngate.contracts.config import ProviderConfig, TurnsConfig
-from turngate.contracts.money import Report, Usage
+from turngate.contracts.money import Bound, Report, Usage
 from turngate.contracts.settings import Settings
-from turngate.db import settlement
-from turngate.db.admission import Ask, admit
 from turngate.db.database import open_database
-from turngate.db.queue import read_frozen
-from turngate.db.transaction import transaction
+from turngate.db.queries.turns import read_setup
+from turngate.dispatch.dispatcher import Dispatcher
+from turngate.turns.model_calls import close_call, open_call
+from turngate.turns.writer import Writer
 
 TABLES = ["sessions", "turns", "history", "events", "requests", "model_calls", "ledger"]
 IDS = {"id", "root_id", "session_id", "turn_id", "root_turn_id", "model_call_id", "request_id"}
@@ -97,15 +98,17 @@ async def prepared(turngate, rows):
 
 async def admit_once(database, turn_id):
     """The seconds of one admission's transaction. Its call is settled afterwards."""
-    [model] = (await read_frozen(database.pool, turn_id)).plan.models
+    [model] = (await read_setup(database.pool, turn_id)).terms.models
+    writer = Writer(database, Dispatcher(database, None))
     provider = ProviderConfig(api="openai-chat", base_url="http://127.0.0.1")
-    ask = Ask("step", model, provider, Usage(500), Usage(600), 1000)
+    proposed = ProposedCall("step", model, provider, Usage(500), Bound(600), 1000)
     started = time.perf_counter()
-    async with transaction(database) as tx:
-        admitted = await admit(tx, await tx.turn(turn_id), ask, TurnsConfig())
+    admitted = await writer.change_turn(
+        turn_id, lambda turn: open_call(turn, proposed, TurnsConfig())
+    )
     seconds = time.perf_counter() - started
-    async with transaction(database) as tx:
-        await settlement.settle(
-            tx, await tx.turn(turn_id), admitted.call, "completed", Report(Usage(500))
-        )
+    report = Report(Usage(500))
+    await writer.change_turn(
+        turn_id, lambda turn: close_call(turn, admitted.call, "completed", report)
+    )
     return seconds

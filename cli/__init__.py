@@ -1,1 +1,1 @@
-"""Commands, and the wiring of each process."""
+"""The command line: it parses arguments and prints results."""

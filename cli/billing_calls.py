@@ -9,9 +9,10 @@ from google.protobuf.message import Message
 
 from ..client import AsyncClient
 from ..contracts import pb
+from ..contracts.money import dollars
 from .remote import with_client
 from .tables import Row, print_rows
-from .terminal import dollars, printable, word
+from .terminal import printable, word
 
 _ADMIN = ("TURNGATE_ADMIN_KEY",)
 _EITHER = ("TURNGATE_ADMIN_KEY", "TURNGATE_API_KEY")
@@ -28,16 +29,9 @@ def _call(request: Message, keys: tuple[str, ...] = _ADMIN) -> Any:
 
 
 def _all(request: Any, field: str, keys: tuple[str, ...] = _ADMIN) -> list[Any]:
-    async def pages(client: AsyncClient) -> list[Any]:
-        request.page_size, found = 500, []
-        while True:
-            page = await client.call(_method(client, request), request)
-            found += list(getattr(page, field))
-            if not page.next_page_token:
-                return found
-            request.page_token = page.next_page_token
-
-    return with_client(pages, *keys)
+    return with_client(
+        lambda client: client.list_all(_method(client, request), request, field), *keys
+    )
 
 
 def _print(

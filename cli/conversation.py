@@ -175,13 +175,10 @@ class _Conversation:
             steering.cancel()
 
     async def _turn_after(self, session: AsyncSession, turn_id: str) -> str | None:
-        request, ids = pb.ListTurnsRequest(session_id=session.id, page_size=500), []
-        while True:
-            page = await self._client.call(self._client.turns.ListTurns, request)
-            ids += [turn.id for turn in page.turns]
-            if not page.next_page_token:
-                return next(iter(ids[ids.index(turn_id) + 1 :]), None)
-            request.page_token = page.next_page_token
+        request = pb.ListTurnsRequest(session_id=session.id)
+        turns = await self._client.list_all(self._client.turns.ListTurns, request, "turns")
+        ids = [turn.id for turn in turns]
+        return next(iter(ids[ids.index(turn_id) + 1 :]), None)
 
     async def _try(self, start: Awaitable[AsyncRun]) -> AsyncRun | None:
         try:

@@ -1,36 +1,52 @@
-"""`turngate inspect`."""
+"""`turngate turns`, `cancel` and `inspect`."""
 
 import asyncio
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from ..contracts import pb
-from ..contracts.errors import SetupError
 from ..contracts.history import Call, Message, Reasoning, Step, Text, ToolOutput
+from ..contracts.models import PromptItem
+from ..contracts.money import dollars
 from ..contracts.settings import load_settings
-from ..db.database import Reader, open_database
-from ..db.history import read_context
-from ..db.queue import read_frozen
-from ..db.timeline import AdmittedCall, Timeline, read_timeline
-from ..rules import prompts
-from .terminal import describe, dollars, printable, status, tokens, word, workflow_link
+from ..db.database import open_database
+from ..db.queries.turns import stillest
+from ..ops import timeline as turns
+from ..ops.timeline import Timeline
+from ..rules.prompts import PromptRecord
+from ..turns.views import turn_message
+from .tables import print_rows
+from .terminal import describe, printable, status, tokens, word, workflow_link
+
+
+def list_active(session_id: str | None, count: int) -> None:
+    async def rows() -> list[dict[str, object]]:
+        async with open_database(load_settings()) as database:
+            found = await stillest(database.pool, session_id, count)
+        values = [(t.id, t.account_id, t.session_id, s, status(turn_message(t))) for t, s in found]
+        return [dict(zip(columns, row, strict=True)) for row in values]
+
+    columns = ("turn", "account", "session", "still_seconds", "status")
+    print_rows(columns, asyncio.run(rows()), "table")
+
+
+def cancel(turn_id: str) -> None:
+    async def cancelled() -> pb.Turn:
+        async with open_database(load_settings()) as database:
+            return await turns.cancel(database, turn_id)
+
+    print(f"{turn_id}: {status(asyncio.run(cancelled()))}")
 
 
 def inspect(turn_id: str, step: int | None) -> None:
     async def lines() -> list[str]:
         async with open_database(load_settings()) as database:
-            timeline = await read_timeline(database.pool, turn_id)
-            return (
-                list(_overview(timeline))
-                if step is None
-                else await _shown(database.pool, timeline, step)
-            )
+            timeline = await turns.read_timeline(database.pool, turn_id)
+            if step is None:
+                return list(_overview(timeline))
+            return _prompt(*await turns.rebuild_prompt(database.pool, timeline, step))
 
     print(printable("\n".join(asyncio.run(lines()))))
-
-
-def _steps(timeline: Timeline) -> list[AdmittedCall]:
-    return [call for call in timeline.calls if call.terms.purpose == "step"]
 
 
 def _overview(timeline: Timeline) -> Iterator[str]:
@@ -64,11 +80,11 @@ def _happenings(timeline: Timeline) -> Iterator[tuple[datetime, str]]:
             text = f"discarded the output of {void.model_call_id} ({void.reason})"
         if text:
             yield event.time.ToDatetime(UTC), text
-    names = {call.id: f"step {number}" for number, call in enumerate(_steps(timeline), 1)}
+    names = {call.id: f"step {number}" for number, call in enumerate(timeline.steps, 1)}
     for call in timeline.calls:
         name = names.setdefault(call.id, call.terms.purpose)
         yield (
-            call.time,
+            call.admit_time,
             f"{name}: admitted {call.id} to {call.terms.model}, "
             f"holding {dollars(call.hold_micros)}, on worker {call.worker_id}",
         )
@@ -88,23 +104,10 @@ def _happenings(timeline: Timeline) -> Iterator[tuple[datetime, str]]:
         )
 
 
-async def _shown(reader: Reader, timeline: Timeline, step: int) -> list[str]:
-    steps, turn = _steps(timeline), timeline.turn
-    if not 1 <= step <= len(steps):
-        raise SetupError(f"--step: the turn has {len(steps)} steps")
-    shown = steps[step - 1].shown
+def _prompt(shown: PromptRecord, instructions: str, items: list[PromptItem]) -> list[str]:
     assert shown.view
-    frozen = await read_frozen(reader, turn.id)
-    items, _ = prompts.build(
-        await read_context(reader, turn.session_id, shown.start, shown.end, shown.skipped),
-        shown.view,
-    )
-    lines = [
-        f"model: {shown.view.origin}",
-        f"tools: {', '.join(shown.tools) or 'none'}",
-        "\n--- instructions",
-    ]
-    lines.append(prompts.instructions(frozen.agent.instructions, frozen.plan.output_schema_json))
+    tools = ", ".join(shown.tools) or "none"
+    lines = [f"model: {shown.view.origin}", f"tools: {tools}", "\n--- instructions", instructions]
     if size := shown.server_instruction_bytes:
         lines.append(f"[and {size} bytes from its MCP servers, which are not stored]")
     for item in items:

@@ -1,13 +1,15 @@
 """The `turngate` command. Commands import what they need when they run, so `--help` is quick."""
 
+import asyncio
 import gc
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ..contracts.errors import Refusal, SetupError
+from ..contracts.errors import Outage, Refusal, SetupError
 from . import billing_commands
 
 app = typer.Typer(
@@ -34,7 +36,7 @@ def dev(
     worker: Annotated[bool, typer.Option(help="Run a worker too.")] = True,
 ) -> None:
     """Run everything on this machine: Postgres, Temporal, S3, the API and a worker."""
-    from .dev import run_everything
+    from ..server.dev import run_everything
 
     run_everything(config, data_dir, worker)
 
@@ -50,7 +52,7 @@ def simulate(port: Annotated[int, typer.Option(min=0, max=65535)] = 8089) -> Non
 @app.command()
 def api(config: ConfigFile = None) -> None:
     """Serve the gRPC API."""
-    from . import serving
+    from ..server import serving
 
     serving.serve("api", config)
 
@@ -58,7 +60,7 @@ def api(config: ConfigFile = None) -> None:
 @app.command()
 def worker(config: ConfigFile = None) -> None:
     """Run turns."""
-    from . import serving
+    from ..server import serving
 
     serving.serve("worker", config)
 
@@ -71,9 +73,10 @@ def migrate(
     ] = False,
 ) -> None:
     """Bring Postgres and Temporal up to date."""
-    from . import migration
+    from ..server import migration
 
     migration.migrate_all(config, create_bucket)
+    print("The schema, the search attributes and the sweep's schedule are up to date.")
 
 
 @app.command()
@@ -112,17 +115,17 @@ def turns(
     count: Annotated[int, typer.Option(min=1, max=10_000)] = 50,
 ) -> None:
     """List the active turns that have stood still longest."""
-    from . import stuck_turns
+    from . import inspection
 
-    stuck_turns.list_active(session, count)
+    inspection.list_active(session, count)
 
 
 @app.command()
 def cancel(turn: TurnId) -> None:
     """Cancel any account's turn."""
-    from . import stuck_turns
+    from . import inspection
 
-    stuck_turns.cancel(turn.removeprefix("turn/"))
+    inspection.cancel(turn.removeprefix("turn/"))
 
 
 @app.command()
@@ -141,9 +144,14 @@ def inspect(
 @app.command()
 def audit() -> None:
     """Check the promises against the stored data. Exits 1 and names each breach."""
-    from . import auditing
+    from ..contracts.settings import load_settings
+    from ..ops.audit import find_breaches
 
-    raise typer.Exit(auditing.audit())
+    found = asyncio.run(find_breaches(load_settings()))
+    for breach in found:
+        print(f"BREACH {breach.check}: {breach.subject}: {breach.problem}")
+    print(f"{len(found)} breaches." if found else "No breaches.")
+    raise typer.Exit(int(bool(found)))
 
 
 @app.command()
@@ -157,9 +165,12 @@ def doctor(
     ] = False,
 ) -> None:
     """Check each dependency, and say how to fix it."""
-    from . import diagnosis
+    from ..contracts.settings import load_settings
+    from ..ops.diagnosis import diagnose
 
-    raise typer.Exit(diagnosis.doctor(config, models))
+    settings, report = load_settings(), partial(print, flush=True)
+    is_well = asyncio.run(diagnose(settings, config or settings.config, models, report))
+    raise typer.Exit(int(not is_well))
 
 
 app.command()(billing_commands.usage)
@@ -172,5 +183,5 @@ def main() -> None:
     gc.set_threshold(20_000)
     try:
         app(prog_name="turngate")
-    except (SetupError, Refusal) as error:
+    except (SetupError, Refusal, Outage) as error:
         sys.exit(f"turngate: {error}")

@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .terminal import dollars, printable
+from ..contracts.money import dollars
+from .terminal import printable
 
 Row = Mapping[str, object]
 

@@ -4,13 +4,13 @@ import os
 import re
 import sys
 from collections.abc import Iterable
-from decimal import Decimal
 from urllib.parse import quote
 
 from rich.console import Console
 
 from ..client import Update
 from ..contracts import pb
+from ..contracts.money import dollars
 from ..contracts.text import one_line
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -19,10 +19,6 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def printable(text: str) -> str:
     """A model's or a caller's text must not be able to drive the terminal."""
     return _CONTROLS.sub(lambda found: "" if found[0] == "\r" else "\ufffd", text)
-
-
-def dollars(micros: int) -> str:
-    return f"{'-' * (micros < 0)}${Decimal(abs(micros)).scaleb(-6):,.6f}"
 
 
 def word(name: str, prefix: str) -> str:

@@ -159,13 +159,8 @@ class AsyncSession:
         return (await self._client.call(self._client.turns.GetSession, request)).session
 
     async def history(self) -> list[pb.HistoryItem]:
-        request, items = pb.ListHistoryRequest(session_id=self.id, page_size=500), []
-        while True:
-            page = await self._client.call(self._client.turns.ListHistory, request)
-            items += list(page.items)
-            if not page.next_page_token:
-                return items
-            request.page_token = page.next_page_token
+        request = pb.ListHistoryRequest(session_id=self.id)
+        return await self._client.list_all(self._client.turns.ListHistory, request, "items")
 
 
 class AsyncRun:

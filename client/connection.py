@@ -10,10 +10,12 @@ import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
+from google.rpc.error_details_pb2 import RetryInfo
+from google.rpc.status_pb2 import Status
 
 from ..contracts import limits, pb
 from ..contracts.proxies import is_exempt
@@ -42,6 +44,7 @@ _PASSING = (
 # Without an idempotency key, a repeat of these would act twice or report a false error.
 _UNREPEATABLE = (pb.CreateApiKeyRequest, pb.CreateAccountRequest)
 _CALL_SECONDS = 60
+_LARGEST_PAGE = 500
 
 
 class TurngateError(Exception):
@@ -120,6 +123,19 @@ class Connection:
             except grpc.aio.AioRpcError as error:
                 await patience.bear(error)
 
+    async def list_all(
+        self, method: "grpc.aio.UnaryUnaryMultiCallable[Any, Any]", request: Any, field: str
+    ) -> list[Any]:
+        """Page through a list, and give the entries of this field from every response."""
+        request, found = copy.copy(request), []
+        request.page_size = request.page_size or _LARGEST_PAGE
+        while True:
+            page = await self.call(method, request)
+            found += list(getattr(page, field))
+            if not page.next_page_token:
+                return found
+            request.page_token = page.next_page_token
+
     async def watch(
         self, session_id: str, after_sequence: int = 0, turn_id: str = ""
     ) -> AsyncGenerator[pb.Event, None]:
@@ -162,6 +178,13 @@ class Connection:
                 stream.cancel()
 
 
+def _is_throttled(error: grpc.aio.AioRpcError) -> bool:
+    """Other refusals with the same code, such as for a full quota, carry no `RetryInfo`."""
+    metadata = dict(tuple(error.trailing_metadata() or ()))
+    status = Status.FromString(metadata.get("grpc-status-details-bin", b""))
+    return any(detail.Is(RetryInfo.DESCRIPTOR) for detail in status.details)
+
+
 class _Patience:
     def __init__(self, connection: Connection, seconds: float) -> None:
         self._address = connection.address
@@ -176,8 +199,7 @@ class _Patience:
         """Wait before the next try, or raise."""
         code, details = error.code(), error.details() or ""
         self._deadline = self._deadline or time.monotonic() + self._seconds
-        is_throttled = code is grpc.StatusCode.RESOURCE_EXHAUSTED and "slow down" in details
-        if not (code in _PASSING or is_throttled) or time.monotonic() >= self._deadline:
+        if not (code in _PASSING or _is_throttled(error)) or time.monotonic() >= self._deadline:
             if details.startswith(
                 ("failed to connect", "connections to all", "errors resolving", "DNS")
             ):

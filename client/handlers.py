@@ -10,7 +10,7 @@ from typing import Any
 from ..contracts import limits, pb
 from ..contracts.history import Text
 from ..contracts.text import one_line
-from ..rules.function_calls import run_function
+from ..isolation.functions import run_function
 from ..rules.signatures import Signature, name_of
 
 Function = Callable[..., Any]

@@ -8,6 +8,10 @@ class SetupError(Exception):
     """Configuration or a dependency is wrong. The message is one line for the operator."""
 
 
+class Outage(Exception):
+    """Postgres is away or too busy, so the same work may succeed later. Only `db` raises this."""
+
+
 class TooCostly(Exception):
     """Work on a tenant's input was stopped at its limit of time or memory."""
 
@@ -48,6 +52,10 @@ class Claimed(Refusal):
 
 class OverLimit(Refusal):
     status = "RESOURCE_EXHAUSTED"
+
+
+class Throttled(OverLimit):
+    """The account asks for too much at once. The same request may succeed a moment later."""
 
 
 class Unauthenticated(Refusal):

@@ -141,8 +141,8 @@ class ToolOutput:
 
 
 @dataclass(frozen=True, slots=True)
-class Note:
-    """Something that Turngate tells the model."""
+class Guidance:
+    """Something that Turngate itself tells the model. The API and stored JSON call it `note`."""
 
     text: str
     hidden: bool = False
@@ -158,7 +158,9 @@ class Compaction:
     kind: Literal["compaction"] = "compaction"
 
 
-Item = Annotated[UserMessage | Step | ToolOutput | Note | Compaction, Field(discriminator="kind")]
+Item = Annotated[
+    UserMessage | Step | ToolOutput | Guidance | Compaction, Field(discriminator="kind")
+]
 
 
 @dataclass(frozen=True, slots=True)

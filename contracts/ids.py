@@ -1,9 +1,13 @@
 """Identifiers."""
 
 import secrets
-import time
+from datetime import UTC, datetime
+
+
+def id_at(prefix: str, time: datetime, noise: bytes) -> str:
+    """Ids sort by time, which keeps their indexes compact, and fit any provider's tool call id."""
+    return f"{prefix}_{int(time.timestamp() * 1000):012x}{noise.hex()}"
 
 
 def new_id(prefix: str) -> str:
-    """Ids sort by time, which keeps their indexes compact, and fit any provider's tool call id."""
-    return f"{prefix}_{time.time_ns() // 1_000_000:012x}{secrets.token_hex(8)}"
+    return id_at(prefix, datetime.now(UTC), secrets.token_bytes(8))

@@ -10,8 +10,8 @@ from .history import (
     Citation,
     Compaction,
     Entry,
+    Guidance,
     Message,
-    Note,
     Part,
     ProviderTool,
     Reasoning,
@@ -29,13 +29,13 @@ PHASES = {
 }
 
 
-def artifact(receipt: Artifact) -> pb.Artifact:
+def artifact(stored: Artifact) -> pb.Artifact:
     return pb.Artifact(
-        id=receipt.id,
-        media_type=receipt.media_type,
-        size_bytes=receipt.size_bytes,
-        sha256=receipt.sha256,
-        unavailable_reason=receipt.unavailable_reason,
+        id=stored.id,
+        media_type=stored.media_type,
+        size_bytes=stored.size_bytes,
+        sha256=stored.sha256,
+        unavailable_reason=stored.unavailable_reason,
     )
 
 
@@ -125,7 +125,7 @@ def history_item(entry: Entry) -> pb.HistoryItem:
             shown.model_step.CopyFrom(model_step(step))
         case ToolOutput() as output:
             shown.tool_result.CopyFrom(tool_finished(output))
-        case Note(text):
+        case Guidance(text):
             shown.note = text
         case Compaction(summary):
             shown.compaction_summary = summary

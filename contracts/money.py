@@ -15,6 +15,10 @@ TOKEN_METERS = (*PROMPT_METERS, "output_tokens")
 REQUESTS = "requests"
 
 
+def dollars(micros: int) -> str:
+    return f"{'-' * (micros < 0)}${Decimal(abs(micros)).scaleb(-6):,.6f}"
+
+
 @dataclass(frozen=True, slots=True)
 class Usage:
     """The tokens of a call. No two meters overlap; reasoning is a part of output, and no meter."""

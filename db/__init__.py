@@ -1,1 +1,1 @@
-"""Schema, migrations and business transactions. No SQL lives elsewhere."""
+"""Postgres: the schema, the pool, queries and the one commit path. It makes no business decisions."""

@@ -1,34 +1,20 @@
-"""The connection pool, and what happens after a commit."""
+"""Opening the database, and transactions on it."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
+import anyio
 import asyncpg
 
-from ..contracts.errors import SetupError
+from ..contracts.errors import Outage, SetupError
 from ..contracts.settings import Settings
-from .background import Background
+from ..isolation.background import Background
 from .connector import Connector
 from .notifications import Notifications
 from .pool import Connection, Pool
-from .rows import Wake
-
-Reader: TypeAlias = Connection | Pool
 
 REVISION = "0002"
-# Errors after which the same transaction may succeed.
-OUTAGES: tuple[type[Exception], ...] = (
-    OSError,
-    asyncpg.InterfaceError,
-    asyncpg.InternalClientError,
-    asyncpg.PostgresConnectionError,
-    asyncpg.OperatorInterventionError,
-    asyncpg.InsufficientResourcesError,
-    asyncpg.TransactionRollbackError,
-    asyncpg.InvalidTransactionStateError,
-    asyncpg.LockNotAvailableError,
-)
 # A frozen process loses its locks before others give up waiting for them. The timeouts are set
 # in each transaction because a pooler would drop or share a connection's.
 LOCK_TIMEOUT = "10s"
@@ -45,16 +31,17 @@ async def _keep_state(_: object) -> None:
 class Database:
     def __init__(self, pool: Pool, direct: Connector) -> None:
         self.pool = pool
-        self.background = Background(OUTAGES)
+        # Its tasks may use the pool, so they are ended just before the pool is closed.
+        self.background = Background()
         self.notifications = Notifications(pool, direct, self.background)
-        # Set by the process. Without it, the reconciler delivers the wakes.
-        self.deliver_wakes: Callable[[Sequence[Wake]], None] = lambda wakes: None
 
     @asynccontextmanager
     async def begin(self) -> AsyncIterator[Connection]:
         async with self.pool.acquire(timeout=30) as connection:
             try:
-                is_17 = connection.get_server_version().major >= 17
+                is_17 = (
+                    not connection.is_lost and connection.driver.get_server_version().major >= 17
+                )
                 await connection.execute(_BEGIN_17 if is_17 else _BEGIN)
                 yield connection
                 await connection.execute("COMMIT")
@@ -67,12 +54,12 @@ class Database:
 
 
 async def _roll_back(connection: Connection) -> None:
-    try:
-        await connection.execute("ROLLBACK", timeout=1)
-    except OUTAGES:
-        # A connection that has already been lost refuses even this.
-        if connection._con is not None:  # type: ignore[attr-defined]
-            connection.terminate()
+    with anyio.CancelScope(shield=True):
+        try:
+            await connection.execute("ROLLBACK", timeout=1)
+        except Outage:
+            if not connection.is_lost:
+                connection.driver.terminate()
 
 
 @asynccontextmanager

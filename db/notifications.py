@@ -7,9 +7,12 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Literal
 
-from .background import Background
+import asyncpg
+
+from ..contracts.errors import Outage
+from ..isolation.background import Background
 from .connector import Connector
-from .pool import Pool
+from .pool import UNAVAILABLE, Pool
 
 # API processes listen for events, by session or account. Workers listen for their attempts.
 Channel = Literal["turngate_events", "turngate_attempts"]
@@ -54,6 +57,12 @@ class Notifications:
         self._background.repeat("listen", lambda: self._listen(channel), 0.5)
 
     async def _listen(self, channel: Channel) -> None:
+        try:
+            await self._listen_until_lost(channel)
+        except (*UNAVAILABLE, asyncpg.InterfaceError) as error:
+            raise Outage(repr(error)) from error
+
+    async def _listen_until_lost(self, channel: Channel) -> None:
         connection = await self._direct.connect()
         lost = asyncio.Event()
         try:

@@ -1,27 +1,34 @@
 """Lists of rows that may be large. A page is cut in Postgres, before its rows are read."""
 
+from typing import Any
+
+import sqlalchemy as sa
 from asyncpg import Record
 
 from ..contracts import limits
-from .database import Reader
+from .pool import Reader
+from .statements import Statement
 
 
-async def fetch_page(
-    reader: Reader, columns: str, rows: str, *values: object, order: str, size: str, count: int
-) -> tuple[list[Record], bool]:
-    """Up to `count` rows, ending with the first that fills a page, and whether more follow.
+def byte_size(*columns: Any) -> Any:
+    """Of `bytea` columns as they are, and of others as text."""
+    stored = [c if isinstance(c.type, sa.LargeBinary) else c.cast(sa.Text) for c in columns]
+    return sum(map(sa.func.octet_length, stored[1:]), sa.func.octet_length(stored[0]))
 
-    `rows` is what follows FROM, and `size` an expression for a row's bytes. Each row ends with two
-    columns of this function's own.
-    """
-    page = await reader.fetch(
-        f"""SELECT * FROM (
-                SELECT {columns}, lead(true) OVER listed AS has_next,
-                    sum({size}) OVER listed - ({size}) AS bytes_before
-                FROM {rows} WINDOW listed AS (ORDER BY {order} ROWS UNBOUNDED PRECEDING)
-                ORDER BY {order} LIMIT ${len(values) + 1}
-            ) AS page WHERE bytes_before < {limits.PAGE_BYTES}""",
-        *values,
-        count,
-    )
-    return page, bool(page and page[-1]["has_next"])
+
+class PagedQuery:
+    """`size` is an expression for the bytes of one row."""
+
+    def __init__(self, rows: Any, order: Any, size: Any) -> None:
+        has_next = sa.func.lead(sa.true()).over(order_by=order, rows=(None, 0))
+        bytes_before = sa.func.sum(size).over(order_by=order, rows=(None, 0)) - size
+        rows = rows.add_columns(has_next.label("has_next"), bytes_before.label("bytes_before"))
+        page = rows.order_by(order).limit(sa.bindparam("count")).subquery()
+        self._statement = Statement(sa.select(page).where(page.c.bytes_before < limits.PAGE_BYTES))
+
+    async def fetch(
+        self, reader: Reader, count: int, **values: object
+    ) -> tuple[list[Record], bool]:
+        """Up to `count` rows, ending with the first that fills a page, and whether more follow."""
+        rows = await reader.fetch(*self._statement(count=count, **values))
+        return rows, bool(rows and rows[-1]["has_next"])

@@ -1,74 +1,48 @@
-"""Sessions and turns as transactions see them."""
+"""The rows of sessions and turns, as frozen values. Each field is the column of its name."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from datetime import datetime, timedelta
-from operator import attrgetter
+from datetime import datetime
 from typing import Any, Generic, TypeVar
 
-from pydantic import TypeAdapter
+import sqlalchemy as sa
+from asyncpg import Record
 
 from ..contracts.errors import FailureCode
-from ..contracts.history import Item
-from ..contracts.turns import ContextState, Plan, Progress, State, StopReason, WaitReason
+from ..contracts.progress import ContextState, Progress
+from ..contracts.turns import State, StopReason, WaitReason
+from . import schema
+from .formats import CONTEXT, PROGRESS, Json
 
-T = TypeVar("T")
-
-
-class Json(Generic[T]):
-    """Reads and writes one type in a `json` column."""
-
-    def __init__(self, stored: Any) -> None:
-        self._adapter: TypeAdapter[T] = TypeAdapter(stored)
-
-    def load(self, text: str) -> T:
-        return self._adapter.validate_json(text)
-
-    def dump(self, value: T) -> str:
-        return self._adapter.dump_json(value).decode()
+Row = TypeVar("Row")
+SCOPES = ("account", "workspace", "user", "session", "turn")
 
 
-ITEM = Json[Item](Item)
-PLAN = Json[Plan](Plan)
-PROGRESS = Json[Progress](Progress)
-CONTEXT = Json[ContextState](ContextState)
-
-
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class SessionRow:
     id: str
     account_id: str
     root_id: str
     workspace: str
-    delegate_name: str | None
-    delete_time: datetime | None
-    # From here on, a transaction writes the fields back.
-    context: ContextState
-    version: int
-    wants_title: bool
-    active_turn_id: str | None
-    queue: list[str]
-    last_sequence: int
-    last_position: int
-    open_call_id: str | None
-    delta_count: int
-    charged_micros: int
-    idle_since: datetime | None
-
-    @classmethod
-    def of(cls, values: Sequence[Any]) -> "SessionRow":
-        session = cls(*values)
-        session.context, session.queue = CONTEXT.load(values[_CONTEXT]), list(session.queue)
-        return session
-
-    def values(self) -> list[Any]:
-        values = list(_session_values(self))
-        values[_CONTEXT] = CONTEXT.dump(self.context)
-        return values
+    delegate_name: str | None = None
+    delete_time: datetime | None = None
+    context: ContextState = field(default_factory=ContextState)
+    # Raised by every commit that changes the session or one of its turns, but not by deltas.
+    version: int = 0
+    wants_title: bool = False
+    # Stays set after a cancel, until the cancelled attempt has stopped.
+    active_turn_id: str | None = None
+    queue: tuple[str, ...] = ()
+    last_sequence: int = 0
+    last_position: int = 0
+    # The active turn's model call in flight, and how many of its deltas are stored.
+    open_call_id: str | None = None
+    delta_count: int = 0
+    charged_micros: int = 0
+    idle_since: datetime | None = None
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class TurnRow:
     id: str
     account_id: str
@@ -80,11 +54,11 @@ class TurnRow:
     traceparent: str
     create_time: datetime
     first_sequence: int
-    # From here on, a transaction writes the fields back.
     progress: Progress
     progress_time: datetime
     state: State = State.QUEUED
     generation: int = 0
+    # Of the last fenced write, so that an attempt can tell whether one without an answer committed.
     write_id: int = 0
     charged_micros: int = 0
     open_actions: int = 0
@@ -93,12 +67,15 @@ class TurnRow:
     wait_until: datetime | None = None
     wait_line: str | None = None
     wait_since: datetime | None = None
+    # The newest activity that claimed the turn, and whether that may still be running.
     attempt_time: datetime | None = None
     attempt_number: int = 0
     attempt_open: bool = False
     worker_id: str | None = None
+    # How often the turn has been woken, and how many of those wakes an attempt has seen.
     wake: int = 0
     wake_seen: int = 0
+    # When the reconciler next looks at the turn's workflow.
     check_time: datetime | None = None
     stop_reason: StopReason | None = None
     failure_code: FailureCode | None = None
@@ -107,67 +84,53 @@ class TurnRow:
     end_time: datetime | None = None
     end_sequence: int | None = None
 
-    @classmethod
-    def of(cls, values: Sequence[Any]) -> "TurnRow":
-        turn = cls(*values)
-        turn.progress = PROGRESS.load(values[_PROGRESS])
-        turn.state = State(turn.state)
-        turn.wait_reason = turn.wait_reason and WaitReason(turn.wait_reason)
-        turn.stop_reason = turn.stop_reason and StopReason(turn.stop_reason)
-        turn.failure_code = turn.failure_code and FailureCode(turn.failure_code)
-        return turn
 
-    def values(self) -> list[Any]:
-        values = list(_turn_values(self))
-        values[_PROGRESS] = PROGRESS.dump(self.progress)
+def subjects_of(turn: Any, session: Any) -> dict[str, Any]:
+    """For each scope of limits, whose limits a turn's calls count against. Takes rows or columns."""
+    whose = ("", session.workspace, turn.user_name, session.root_id, turn.root_turn_id)
+    return dict(zip(SCOPES, whose, strict=True))
+
+
+class RowFormat(Generic[Row]):
+    """Moves a dataclass to and from the columns of the same names. `types` convert what is read."""
+
+    def __init__(
+        self,
+        kind: Any,
+        table: sa.Table,
+        json: Mapping[str, Json[Any]],
+        **types: Callable[[Any], object],
+    ) -> None:
+        self._kind: Callable[..., Row] = kind
+        self._json = json
+        self._loaders = {name: format.load for name, format in json.items()} | types
+        self._labels = {each.name: f"{table.name}_{each.name}" for each in fields(kind)}
+        self.columns = [table.c[name].label(label) for name, label in self._labels.items()]
+
+    def load(self, record: Record) -> Row:
+        values = {name: record[label] for name, label in self._labels.items()}
+        for name, load in self._loaders.items():
+            if values[name] is not None:
+                values[name] = load(values[name])
+        return self._kind(**values)
+
+    def dump(self, row: Row, before: Row | None = None) -> dict[str, object]:
+        """With `before`, only the columns that differ from it."""
+        values = {}
+        for name in self._labels:
+            value = getattr(row, name)
+            if before is None or ((old := getattr(before, name)) is not value and old != value):
+                values[name] = self._json[name].dump(value) if name in self._json else value
         return values
 
 
-@dataclass(slots=True)
-class Snapshot:
-    """A turn's row and its session's as they were written, and the database's clock then."""
-
-    session: Sequence[Any]
-    turn: Sequence[Any]
-    xmin: int
-    clock: datetime
-    # Deltas are the only change that a snapshot keeps up with.
-    delta_count: int
-    monotonic: float = field(default_factory=time.monotonic)
-
-    def now(self) -> datetime:
-        return self.clock + timedelta(seconds=time.monotonic() - self.monotonic)
-
-    def rows(self) -> tuple[SessionRow, TurnRow]:
-        session = SessionRow.of(self.session)
-        session.last_sequence += self.delta_count - session.delta_count
-        session.delta_count = self.delta_count
-        return session, TurnRow.of(self.turn)
-
-
-@dataclass(frozen=True, slots=True)
-class Wake:
-    """What is needed to start or signal a turn's workflow."""
-
-    id: str
-    account_id: str
-    session_id: str
-    root_turn_id: str
-    parent_turn_id: str | None
-    model: str
-    traceparent: str
-    wake: int
-
-    @classmethod
-    def of(cls, turn: TurnRow) -> "Wake":
-        return cls(*(getattr(turn, name) for name in WAKE_FIELDS))
-
-
-SESSION_FIELDS = [column.name for column in fields(SessionRow)]
-TURN_FIELDS = [column.name for column in fields(TurnRow)]
-WAKE_FIELDS = [column.name for column in fields(Wake)]
-SESSION_COLUMNS = ", ".join(f"s.{name}" for name in SESSION_FIELDS)
-TURN_COLUMNS = ", ".join(f"t.{name}" for name in TURN_FIELDS)
-WAKE_COLUMNS = ", ".join(f"t.{name}" for name in WAKE_FIELDS)
-_CONTEXT, _PROGRESS = SESSION_FIELDS.index("context"), TURN_FIELDS.index("progress")
-_session_values, _turn_values = attrgetter(*SESSION_FIELDS), attrgetter(*TURN_FIELDS)
+SESSION = RowFormat[SessionRow](SessionRow, schema.sessions, {"context": CONTEXT}, queue=tuple)
+TURN = RowFormat[TurnRow](
+    TurnRow,
+    schema.turns,
+    {"progress": PROGRESS},
+    state=State,
+    wait_reason=WaitReason,
+    stop_reason=StopReason,
+    failure_code=FailureCode,
+)

@@ -10,13 +10,14 @@ import urllib.request
 from contextlib import ExitStack
 from pathlib import Path
 
-from turngate.cli.terminal import Printer, dollars, status, tokens
+from turngate.cli.terminal import Printer, status, tokens
 from turngate.client import AsyncClient, TurngateError, pb
 from turngate.contracts.errors import SetupError
+from turngate.contracts.money import dollars
 from turngate.contracts.proxies import loopback_exemption
+from turngate.devstack.install import programs
+from turngate.devstack.processes import Process
 from turngate.testing import Call, DevServer, Reply, Simulator
-from turngate.testing.install import programs
-from turngate.testing.processes import Process
 
 TOOLS = """
 [tools.demo_forecast]

@@ -64,7 +64,7 @@ class Exchange:
             self.builder.shown_uses[provider_tools.meter_of("web_search")] = 1
         self._config = config
         self._reader = protocol.reader(config, request, self.builder)
-        self._watchdog = Watchdog(config, self.builder.can_settle)
+        self._watchdog = Watchdog(config, self.builder.could_end)
         self._received = 0
         self._failure: ProviderFailure | None = None
         self.url = config.base_url.rstrip("/") + protocol.path
@@ -82,10 +82,10 @@ class Exchange:
     async def _run(self, transfer: Coroutine[Any, Any, None]) -> Reply:
         try:
             try:
-                async with self._watchdog.watching():
+                with self._watchdog.watching():
                     await transfer
             except Stalled as stall:
-                if self._failure or not self.builder.can_settle():
+                if self._failure or not self.builder.could_end():
                     stalled = self._failure or BrokenConnection(str(stall))
                     stalled.is_past_deadline = stall.is_past_deadline and not self._failure
                     raise stalled from None

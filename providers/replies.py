@@ -136,7 +136,7 @@ class ReplyBuilder:
             self.is_over = True
             raise ProviderFailure(FailureClass.REJECTED, message)
 
-    def can_settle(self) -> bool:
+    def could_end(self) -> bool:
         """Whether the step could stand as it is, should nothing more come."""
         tools = [d for d in self.drafts.values() if d.kind in ("call", "provider_tool")]
         has_call = any(draft.kind == "call" for draft in tools)

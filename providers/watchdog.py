@@ -2,8 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import anyio
 
 from ..contracts.config import ProviderConfig
 
@@ -11,19 +13,19 @@ _PAST_DEADLINE = "the call did not end within"
 
 
 class Stalled(Exception):
-    @property
-    def is_past_deadline(self) -> bool:
-        """The stream was still making progress."""
-        return str(self).startswith(_PAST_DEADLINE)
+    def __init__(self, cause: str, seconds: float) -> None:
+        super().__init__(f"{cause} {seconds:g} s")
+        # The stream was still making progress.
+        self.is_past_deadline = cause == _PAST_DEADLINE
 
 
 class Watchdog:
-    def __init__(self, config: ProviderConfig, can_settle: Callable[[], bool]) -> None:
+    def __init__(self, config: ProviderConfig, could_end: Callable[[], bool]) -> None:
         self._config = config
-        self._can_settle = can_settle
+        self._could_end = could_end
         self._start = self._heard = time.monotonic()
         self._progressed: float | None = None
-        self._cause = ""
+        self._cause = ("", 0.0)
         self._timer: asyncio.TimerHandle | None = None
 
     def heard(self, *, is_progress: bool) -> None:
@@ -31,21 +33,19 @@ class Watchdog:
         if is_progress:
             self._progressed = self._heard
 
-    @asynccontextmanager
-    async def watching(self) -> AsyncIterator[None]:
+    @contextmanager
+    def watching(self) -> Iterator[None]:
         try:
-            async with asyncio.timeout(None) as scope:
+            with anyio.CancelScope() as scope:
                 self._check(scope)
                 yield
-        except TimeoutError:
-            if not scope.expired():
-                raise
-            raise Stalled(self._cause) from None
         finally:
             if self._timer:
                 self._timer.cancel()
+        if scope.cancelled_caught:
+            raise Stalled(*self._cause)
 
-    def _check(self, scope: asyncio.Timeout) -> None:
+    def _check(self, scope: anyio.CancelScope) -> None:
         config, now = self._config, time.monotonic()
         watches = [
             (self._start, config.total_seconds, _PAST_DEADLINE),
@@ -55,12 +55,12 @@ class Watchdog:
             watches.append((self._start, config.first_frame_seconds, "no first frame came within"))
         else:
             watches.append((self._progressed, config.progress_seconds, "no progress was made for"))
-            if self._can_settle():
+            if self._could_end():
                 watches.append((self._progressed, config.settle_seconds, "nothing more came for"))
         since, seconds, cause = min(watches, key=lambda watch: watch[0] + watch[1])
         if since + seconds <= now:
-            self._cause = f"{cause} {seconds:g} s"
-            scope.reschedule(0)
+            self._cause = (cause, seconds)
+            scope.cancel()
         else:
             # A watch that has not begun yet cannot fall due sooner than this.
             delay = min(since + seconds - now, config.settle_seconds, config.progress_seconds)

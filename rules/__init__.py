@@ -1,1 +1,1 @@
-"""Pure decisions, without I/O or clocks."""
+"""Pure decisions on frozen values: no I/O, no clocks, and no argument is changed."""

@@ -33,13 +33,15 @@ class Budget:
 
 
 @dataclass(frozen=True, slots=True)
-class Grant:
+class Allowance:
+    """The output cap that a call is given, and what it holds for that."""
+
     output_tokens: int
     hold_micros: int
     hold_tokens: int
 
 
-NO_GRANT = Grant(0, 0, 0)
+NO_ALLOWANCE = Allowance(0, 0, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +52,7 @@ class Shortage:
     # Otherwise, how much more it needs.
     lacking: int = 0
     # If it is only held: the call that would start once it is free.
-    wanted: Grant = NO_GRANT
+    wanted: Allowance = NO_ALLOWANCE
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +74,7 @@ def with_room_for(waiter: Waiter, budget: Budget) -> Budget:
 
 def admit(
     budgets: Sequence[Budget], needs: dict[Meter, WorstCase], most: int, least: int
-) -> Grant | Shortage:
+) -> Allowance | Shortage:
     """Lower the output cap from `most` to what the budgets cover, but not below `least`."""
     cap = most
     for budget in budgets:
@@ -81,12 +83,12 @@ def admit(
             return Shortage(budget, False, needs[budget.meter].at(min(least, most)) - budget.room)
     for budget in budgets:
         if needs[budget.meter].at(cap) > max(budget.room - budget.held, 0):
-            return Shortage(budget, only_held=True, wanted=grant(needs, cap))
-    return grant(needs, cap)
+            return Shortage(budget, only_held=True, wanted=allowance(needs, cap))
+    return allowance(needs, cap)
 
 
-def grant(needs: dict[Meter, WorstCase], cap: int) -> Grant:
-    return Grant(cap, needs["cost"].at(cap), needs["tokens"].at(cap))
+def allowance(needs: dict[Meter, WorstCase], cap: int) -> Allowance:
+    return Allowance(cap, needs["cost"].at(cap), needs["tokens"].at(cap))
 
 
 def with_spare_room(budget: Budget) -> Budget:
@@ -95,9 +97,9 @@ def with_spare_room(budget: Budget) -> Budget:
 
 
 def collectable(budgets: Sequence[Budget], hold_micros: int, charge_micros: int) -> int:
-    """How much of a charge the budgets allow, beyond a hold that they no longer count."""
+    """How much of a call's charge its own hold and what is free in the budgets can cover."""
     free = min(budget.room - budget.held for budget in budgets if budget.meter == "cost")
-    return min(charge_micros, max(free, hold_micros))
+    return min(charge_micros, hold_micros + max(free, 0))
 
 
 @dataclass(frozen=True, order=True, slots=True)

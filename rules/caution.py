@@ -20,7 +20,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from ..contracts.history import Artifact, Compaction, Entry, Step, ToolOutput, UserMessage
-from ..contracts.turns import ContextState, Retries, Search
+from ..contracts.progress import ContextState, Retries, Search
 from .sizes import images_in
 
 _MOST_CAUTION = 4
@@ -58,7 +58,7 @@ def with_caution(
         suspects = set(search.withheld).difference(*search.untried[:1])
     else:
         suspects = _suspects(retries.caution, entries, turn_id)
-    withheld = sorted({*state.withheld, *suspects})
+    withheld = tuple(sorted({*state.withheld, *suspects}))
     return replace(state, plain_before=max(e.position for e in entries) + 1, withheld=withheld)
 
 

@@ -8,7 +8,7 @@ from ..contracts.errors import FailureCode
 from ..contracts.history import (
     Compaction,
     Entry,
-    Note,
+    Guidance,
     Part,
     Step,
     Text,
@@ -16,11 +16,12 @@ from ..contracts.history import (
     UserMessage,
 )
 from ..contracts.models import Finish, Reply
+from ..contracts.progress import ContextState
 from ..contracts.text import head_and_tail
-from ..contracts.turns import ContextState, End
+from ..contracts.turns import End
 from .pricing import BYTES_PER_TOKEN
 from .prompts import blanked
-from .sizes import estimate_tokens
+from .sizes import Size, estimate_tokens
 
 # Shares of the room for items. Together they leave about half of it free.
 RECENT_SHARE = 0.2
@@ -49,6 +50,28 @@ class Split:
     dropped: list[Unit]
     kept: list[Entry]
     summary_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Fullness:
+    """A context, measured against the window of the turn's model."""
+
+    size: Size
+    window: int
+    # The tokens at which the context is compacted, and those of them that no item can have.
+    limit: int
+    fixed: int
+    max_images: int
+    output_cap: int
+
+    @property
+    def is_full(self) -> bool:
+        return self.size.tokens >= self.limit
+
+    @property
+    def is_overfull(self) -> bool:
+        """Whether the prompt leaves too little of the window for a whole reply."""
+        return self.is_full and self.size.tokens > self.window - self.output_cap
 
 
 def limit(window: int, output_cap: int, fixed: int, share: float) -> int:
@@ -85,18 +108,18 @@ def unanswered(entries: Sequence[Entry], turn_id: str) -> list[Entry]:
     for entry in reversed(entries):
         if isinstance(entry.item, Step) or entry.turn_id != turn_id:
             break
-        if isinstance(entry.item, UserMessage | Note):
+        if isinstance(entry.item, UserMessage | Guidance):
             said.append(entry)
     return said
 
 
-def can_help(entries: Sequence[Entry], turn_id: str, window: int, max_images: int) -> bool:
+def can_help(entries: Sequence[Entry], turn_id: str, fullness: Fullness) -> bool:
     """Not if there is nothing but unanswered input, or if that alone is too large."""
-    required = unanswered(entries, turn_id)
-    return len(required) < len(entries) and estimate_tokens(required, max_images) < window
+    required, room = unanswered(entries, turn_id), fullness.window - fullness.fixed
+    return len(required) < len(entries) and estimate_tokens(required, fullness.max_images) < room
 
 
-def split(
+def split_context(
     entries: Sequence[Entry], turn_id: str, room: int, max_images: int, density: float = 1
 ) -> Split:
     """Keep unanswered input, then the recent units and newest user messages that fit.
@@ -147,7 +170,7 @@ def _lines(unit: Unit, withheld: Container[int]) -> str:
                 lines.append(f"Earlier summary: {summary}")
             case UserMessage(parts):
                 lines.append(f"User: {_said(parts)}")
-            case Note(text):
+            case Guidance(text):
                 lines.append(f"System: {text}")
             case ToolOutput(_, parts, is_error):
                 label = "Tool error" if is_error else "Tool result"
@@ -159,13 +182,13 @@ def _lines(unit: Unit, withheld: Container[int]) -> str:
 
 
 def transcript(
-    entries: Sequence[Entry], plan: Split, withheld: Container[int], window: int
+    entries: Sequence[Entry], split: Split, withheld: Container[int], window: int
 ) -> tuple[bytes, bool]:
     """What is to be summarised as one text, which any model takes without tools or pairing rules.
 
     Also says whether some had to be left out, which happens only to what is larger than a window.
     """
-    dropped = {unit[0].position for unit in plan.dropped}
+    dropped = {unit[0].position for unit in split.dropped}
     last, size = max(dropped), window * BYTES_PER_TOKEN
     # Kept user messages say what the dropped steps were for.
     texts = [
@@ -217,12 +240,12 @@ def may_pass(fault: End, state: ContextState, now: datetime) -> bool:
     return is_outage and now - (state.first_failed_summary_time or now) < _LONGEST_OUTAGE
 
 
-def elision(entries: Sequence[Entry], plan: Split) -> str:
+def elision(entries: Sequence[Entry], split: Split) -> str:
     """What stands in for a summary that could not be had: the last one, if there was one."""
     if not isinstance(last := entries[0].item, Compaction):
         return ELIDED
     earlier = last.summary.removesuffix(ELIDED).strip()
-    return f"{head_and_tail(earlier, plan.summary_tokens * BYTES_PER_TOKEN)}\n{ELIDED}".strip()
+    return f"{head_and_tail(earlier, split.summary_tokens * BYTES_PER_TOKEN)}\n{ELIDED}".strip()
 
 
 def guidance(used_tokens: int, window: int, guided_percent: int) -> tuple[int, str] | None:

@@ -1,19 +1,15 @@
-"""A turn's state machine: its legal transitions, and what it does next."""
+"""A turn's state machine: its legal transitions, and what it does next.
 
+A turn is queued until an attempt claims it. While it runs, `next_move` picks one move at a time
+from its stored progress. It waits whenever it can do nothing by itself, and it ends exactly once.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from ..contracts.turns import (
-    End,
-    PendingInput,
-    Progress,
-    Receipt,
-    State,
-    StopReason,
-    Trigger,
-    Wait,
-    WaitReason,
-)
+from ..contracts.progress import PendingCall, PendingInput, Progress
+from ..contracts.turns import End, State, StopReason, Trigger, Wait, WaitReason
 
 _ENDED = {State.FAILED, State.CANCELLED}
 TRANSITIONS: dict[State, set[State]] = {
@@ -25,25 +21,25 @@ TRANSITIONS: dict[State, set[State]] = {
     State.CANCELLED: set(),
 }
 
-# In the order in which they explain a wait.
+# The states in which a tool call makes its turn wait. The first that is present names the wait.
 _WAITS = {"action": WaitReason.ACTION, "delegate": WaitReason.DELEGATE, "sleep": WaitReason.TIMER}
 
 
 @dataclass(frozen=True, slots=True)
 class RunTools:
-    receipts: list[Receipt]
+    calls: Sequence[PendingCall]
 
 
 @dataclass(frozen=True, slots=True)
 class EndWaits:
     """Calls whose deadline has passed, and sleeps that input has cut short."""
 
-    receipts: list[Receipt]
+    calls: Sequence[PendingCall]
 
 
 @dataclass(frozen=True, slots=True)
 class TakeInput:
-    pass
+    inputs: Sequence[PendingInput]
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,54 +52,55 @@ class CallModel:
     pass
 
 
-# Work needs the outside world. The other moves are made in the transaction that leads to them.
+# Work needs the outside world. The other moves are made in the commit that leads to them.
 Work = RunTools | Compact | CallModel
 Move = Work | EndWaits | TakeInput | Wait | End
 
 
-def takeable(progress: Progress) -> list[PendingInput]:
-    """The input that joins the turn at this step boundary."""
-    ending = progress.ending
-    if progress.receipts or progress.wrapping_up or progress.compaction == "overflow":
-        return []
-    if ending and ending.stop_reason is StopReason.MAINTENANCE:
-        return []
-    return [p for p in progress.inbox if p.priority != "later" or progress.just_slept]
-
-
-def overdue(progress: Progress, now: datetime) -> list[Receipt]:
-    return [
-        receipt
-        for receipt in progress.receipts
-        if (receipt.deadline and receipt.deadline <= now)
-        or (receipt.state == "sleep" and progress.is_steered)
-    ]
-
-
 def next_move(progress: Progress, now: datetime) -> Move:
     """This reads only what is stored, so an attempt after a crash takes a live one's path."""
+    calls = progress.tools.pending
     if progress.ending and progress.ending.state is not State.COMPLETED:
         return progress.ending
-    if runnable := [receipt for receipt in progress.receipts if receipt.state not in _WAITS]:
+    if runnable := [call for call in calls if call.state not in _WAITS]:
         return RunTools(runnable)
-    if late := overdue(progress, now):
+    if late := _overdue(progress, now):
         return EndWaits(late)
-    if progress.receipts:
-        return _wait_for(progress.receipts)
-    if takeable(progress):
-        return TakeInput()
+    if calls:
+        return _wait_for(calls)
+    if inputs := _takeable(progress):
+        return TakeInput(inputs)
     if progress.backoff and progress.backoff.until > now:
         return progress.backoff
-    if progress.compaction:
-        return Compact(progress.compaction)
+    if trigger := progress.compacting.trigger:
+        return Compact(trigger)
     return progress.ending or CallModel()
 
 
-def _wait_for(receipts: list[Receipt]) -> Wait:
-    states = [receipt.state for receipt in receipts]
+def _takeable(progress: Progress) -> list[PendingInput]:
+    """The input that joins the turn at this step boundary."""
+    ending, inbox = progress.ending, progress.inbox
+    if progress.steps.wrapping_up or progress.compacting.trigger == "overflow":
+        return []
+    if ending and ending.stop_reason is StopReason.MAINTENANCE:
+        return []
+    return [p for p in inbox.pending if p.priority != "later" or inbox.just_slept]
+
+
+def _overdue(progress: Progress, now: datetime) -> list[PendingCall]:
+    return [
+        call
+        for call in progress.tools.pending
+        if (call.deadline and call.deadline <= now)
+        or (call.state == "sleep" and progress.inbox.is_steered)
+    ]
+
+
+def _wait_for(calls: Sequence[PendingCall]) -> Wait:
+    states = [call.state for call in calls]
     present = [state for state in _WAITS if state in states]
     detail = ", ".join(
         f"{states.count(s)} {s}{'s' * (states.count(s) > 1)} pending" for s in present
     )
-    until = min(receipt.deadline for receipt in receipts if receipt.deadline)
+    until = min(call.deadline for call in calls if call.deadline)
     return Wait(_WAITS[present[0]], until, detail)

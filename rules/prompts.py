@@ -10,9 +10,9 @@ from ..contracts.history import (
     Call,
     Compaction,
     Entry,
+    Guidance,
     Item,
     Message,
-    Note,
     Part,
     Step,
     Text,
@@ -28,7 +28,7 @@ REJECTED = "[Content left out: the model's provider rejected it.]"
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """How the context is shown in one call. It is stored with the call, for `inspect`."""
+    """How the context is shown in one call."""
 
     origin: str
     # A checksum of the instructions, tools, model and compaction.
@@ -41,6 +41,18 @@ class View:
     withheld: tuple[int, ...] = ()
     # Why each image that is not sent is withheld; "" if it is sent. Others have been evicted.
     images: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class PromptRecord:
+    """Enough for `inspect` to rebuild a step's prompt from history. It holds no content."""
+
+    start: int = 0
+    end: int = 0
+    view: View | None = None
+    tools: tuple[str, ...] = ()
+    server_instruction_bytes: int = 0
+    skipped: tuple[tuple[int, int], ...] = ()
 
 
 def instructions(agents_own: str, output_schema_json: str, from_servers: str = "") -> str:
@@ -102,7 +114,7 @@ def build(entries: Sequence[Entry], view: View) -> tuple[list[PromptItem], int]:
                     items.append(ToolOutput(wire_ids[item.call_id], parts, item.is_error))
                 else:
                     items.append(UserMessage(parts))
-            case Note(text):
+            case Guidance(text):
                 items.append(UserMessage((Text(f"[Note from the system] {text}"),)))
             case Compaction(summary):
                 items.append(UserMessage((Text(f"{SUMMARY_HEADING}\n{summary}"),)))

@@ -1,15 +1,17 @@
-"""What follows a failure."""
+"""What follows a failed model call."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from ..contracts.errors import FailureCode
 from ..contracts.history import Entry, Step
 from ..contracts.models import FailureClass, Model, ProviderFailure
+from ..contracts.progress import ContextState, Progress, Retries
 from ..contracts.text import one_line
-from ..contracts.turns import ContextState, End, Progress, Retries, Wait, WaitReason
+from ..contracts.turns import End, Wait, WaitReason
 from . import caution
+from .steps import ask_again
 
 MAX_RESENDS = 8
 MAX_OVERFLOWS = 4
@@ -83,14 +85,14 @@ def after_step_failure(
     models: int,
     more_caution: int | None,
     is_larger: bool,
-) -> None:
+) -> Progress:
     """Send again, compact, withhold more, back off, fall back or fail: the first that can help.
 
     `is_larger` says that the prompt has outgrown the last accepted one. Providers have countless
     wordings for an overflow, so a rejection of such a prompt is taken for one.
     """
     retries, policy = progress.retries, POLICIES[failure.kind]
-    has_fallback = progress.model_index + 1 < models
+    has_fallback = progress.steps.model_index + 1 < models
     allowed = min(policy.retries, RETRIES_BEFORE_FALLBACK) if has_fallback else policy.retries
     may_guess = retries.overflow_guess != "wrong" and retries.overflows < MAX_GUESSED_OVERFLOWS
     is_guess = failure.may_be_overflow and is_larger and may_guess
@@ -98,70 +100,63 @@ def after_step_failure(
     # A rejection that comes after output is of that output, and withholding history cannot help.
     rejects_prompt = failure.kind is FailureClass.REJECTED and not failure.output_bytes
     if failure.resend and retries.resends < MAX_RESENDS:
-        retries.resends += 1
-    elif rejects_prompt and retries.search and (search := caution.after_rejection(retries.search)):
-        retries.search = search
-    elif is_overflow and retries.overflows < MAX_OVERFLOWS:
-        retries.overflows += 1
-        retries.overflow_guess = "open" if is_guess else ""
-        progress.compaction = "overflow"
-    elif rejects_prompt and more_caution is not None:
-        retries.caution, retries.search = more_caution, None
-    elif failure.kind is FailureClass.MALFORMED and retries.slips < allowed:
-        retries.slips += 1
-        progress.loosen_sampling = True
+        return replace(progress, retries=replace(retries, resends=retries.resends + 1))
+    if rejects_prompt and retries.search and (search := caution.after_rejection(retries.search)):
+        return replace(progress, retries=replace(retries, search=search))
+    if is_overflow and retries.overflows < MAX_OVERFLOWS:
+        return _compact(progress, replace(retries, overflow_guess="open" if is_guess else ""))
+    if rejects_prompt and more_caution is not None:
+        return replace(progress, retries=replace(retries, caution=more_caution, search=None))
+    if failure.kind is FailureClass.MALFORMED and retries.slips < allowed:
         problem = one_line(failure.message, 300)
-        progress.notes.append(f"Your last response could not be used ({problem}). Try again.")
-    elif failure.kind is not FailureClass.MALFORMED and retries.failures < allowed:
-        progress.backoff = retry_wait(failure, retries.failures, clock)
-        retries.failures += 1
-    else:
-        fall_back_or_fail(progress, models, End.failed(policy.code, failure.message))
+        guidance = f"Your last response could not be used ({problem}). Try again."
+        retries = replace(retries, slips=retries.slips + 1)
+        return replace(progress, retries=retries, steps=ask_again(progress.steps, guidance))
+    if failure.kind is not FailureClass.MALFORMED and retries.failures < allowed:
+        wait = retry_wait(failure, retries.failures, clock)
+        retries = replace(retries, failures=retries.failures + 1)
+        return replace(progress, retries=retries, backoff=wait)
+    return fall_back_or_fail(progress, models, End.failed(policy.code, failure.message))
 
 
-def fall_back_or_fail(progress: Progress, models: int, ending: End) -> None:
-    if progress.model_index + 1 < models:
-        progress.model_index += 1
-        progress.retries = Retries()
-    else:
-        progress.ending = ending
+def _compact(progress: Progress, retries: Retries) -> Progress:
+    return replace(
+        progress,
+        retries=replace(retries, overflows=retries.overflows + 1),
+        compacting=replace(progress.compacting, trigger="overflow"),
+    )
 
 
-def after_hopeless_overflow(progress: Progress, models: int, *, can_shrink: bool) -> None:
+def fall_back_or_fail(progress: Progress, models: int, ending: End) -> Progress:
+    if (index := progress.steps.model_index + 1) >= models:
+        return replace(progress, ending=ending)
+    return replace(progress, steps=replace(progress.steps, model_index=index), retries=Retries())
+
+
+def after_hopeless_overflow(progress: Progress, models: int, *, can_shrink: bool) -> Progress:
     """The provider found the prompt too long, and compaction took nothing out of it."""
-    if progress.retries.overflow_guess == "open":
+    retries = progress.retries
+    if retries.overflow_guess == "open":
         # The request is sent again, and its rejection then handled like any other.
-        progress.retries.overflow_guess = "wrong"
-    elif can_shrink and progress.retries.overflows < MAX_OVERFLOWS:
-        progress.retries.overflows += 1
-        progress.compaction = "overflow"
-    else:
-        message = "the input does not fit the model's context window"
-        fall_back_or_fail(
-            progress, models, End.failed(FailureCode.CONTEXT_COMPACTION_FAILED, message)
-        )
+        return replace(progress, retries=replace(retries, overflow_guess="wrong"))
+    if can_shrink and retries.overflows < MAX_OVERFLOWS:
+        return _compact(progress, retries)
+    message = "the input does not fit the model's context window"
+    ending = End.failed(FailureCode.CONTEXT_COMPACTION_FAILED, message)
+    return fall_back_or_fail(progress, models, ending)
 
 
 def after_summary_failure(
     progress: Progress, failure: ProviderFailure, clock: Clock, *, is_larger: bool
-) -> bool:
-    """Returns whether the same model is worth asking for the summary again."""
+) -> Progress | None:
+    """None if the same model is not worth asking for the summary again."""
     tries = progress.summary
     is_overflow = failure.kind is FailureClass.OVERFLOW or (failure.may_be_overflow and is_larger)
     if failure.resend and tries.resends < MAX_RESENDS:
-        tries.resends += 1
-    elif is_overflow and tries.shrinks < MAX_SUMMARY_SHRINKS:
-        tries.shrinks += 1
-        tries.draft = ""
-    elif tries.failures < min(POLICIES[failure.kind].retries, MAX_SUMMARY_RETRIES):
-        progress.backoff = retry_wait(failure, tries.failures, clock)
-        tries.failures += 1
-    else:
-        return False
-    return True
-
-
-def ask_for_summary_again(progress: Progress) -> bool:
-    """An unusable summary was paid for, so it earns only one more try."""
-    progress.summary.failures += 1
-    return progress.summary.failures == 1
+        return replace(progress, summary=replace(tries, resends=tries.resends + 1))
+    if is_overflow and tries.shrinks < MAX_SUMMARY_SHRINKS:
+        return replace(progress, summary=replace(tries, shrinks=tries.shrinks + 1, draft=""))
+    if tries.failures < min(POLICIES[failure.kind].retries, MAX_SUMMARY_RETRIES):
+        wait = retry_wait(failure, tries.failures, clock)
+        return replace(progress, summary=replace(tries, failures=tries.failures + 1), backoff=wait)
+    return None

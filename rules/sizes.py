@@ -11,8 +11,8 @@ from ..contracts.history import (
     Call,
     Compaction,
     Entry,
+    Guidance,
     Item,
-    Note,
     Part,
     ProviderTool,
     Step,
@@ -35,7 +35,7 @@ _PARSED_FACTOR = 10
 
 
 def _pieces(item: Item) -> Sequence[Part | Block]:
-    if isinstance(item, Note | Compaction):
+    if isinstance(item, Guidance | Compaction):
         return ()
     return item.blocks if isinstance(item, Step) else item.parts
 
@@ -45,8 +45,8 @@ def images_in(item: Item) -> list[Artifact]:
 
 
 def text_bytes(item: Item) -> int:
-    if isinstance(item, Note | Compaction):
-        return FRAMING_BYTES + byte_size(item.text if isinstance(item, Note) else item.summary)
+    if isinstance(item, Guidance | Compaction):
+        return FRAMING_BYTES + byte_size(item.text if isinstance(item, Guidance) else item.summary)
     size = 0
     for piece in _pieces(item):
         size += FRAMING_BYTES

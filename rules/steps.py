@@ -4,10 +4,11 @@ import re
 from dataclasses import dataclass, replace
 
 from ..contracts.errors import FailureCode
-from ..contracts.history import Artifact, Block, Call, Message, Note, Phase, ProviderTool
+from ..contracts.history import Artifact, Block, Call, Guidance, Message, Phase, ProviderTool
 from ..contracts.models import Finish, Reply
 from ..contracts.money import Report
-from ..contracts.turns import End, Progress, Retries, StopReason, SummaryTries
+from ..contracts.progress import Losses, Progress, Retries, Steps, SummaryTries
+from ..contracts.turns import End, StopReason
 
 MAX_REPAIRS = 2
 MAX_CONTINUATIONS = 2
@@ -21,9 +22,10 @@ _FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
 
 @dataclass(frozen=True, slots=True)
 class Conclusion:
+    progress: Progress
     # What goes into history. Without any, the reply is left out and its deltas are void.
     blocks: tuple[Block, ...]
-    note: Note | None = None
+    guidance: Guidance | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,30 +46,38 @@ class Situation:
 
 def conclude(progress: Progress, reply: Reply, situation: Situation) -> Conclusion:
     """Count the step, and stage the turn's ending if it has come."""
-    progress.steps += 1
-    progress.retries, progress.backoff, progress.carry = Retries(), None, ""
-    progress.summary = SummaryTries()
-    progress.forget_losses()
-    progress.just_compacted = progress.just_slept = progress.loosen_sampling = False
-
+    steps = progress.steps
+    progress = replace(
+        progress,
+        steps=replace(steps, count=steps.count + 1, carry="", loosen_sampling=False),
+        inbox=replace(progress.inbox, just_slept=False),
+        compacting=replace(progress.compacting, just_compacted=False),
+        retries=Retries(),
+        summary=SummaryTries(),
+        losses=Losses(),
+        backoff=None,
+    )
     blocks = reply.blocks
-    if progress.wrapping_up or reply.finish is Finish.REFUSAL:
+    if steps.wrapping_up or reply.finish is Finish.REFUSAL:
         blocks = tuple(block for block in blocks if not isinstance(block, Call))
-    if any(isinstance(block, Call) for block in blocks):
-        return Conclusion(_with_phase(blocks, "commentary"))
-    if reply.finish is Finish.PAUSE and not progress.wrapping_up:
-        return Conclusion(_with_phase(blocks, "commentary"))
+    is_paused = reply.finish is Finish.PAUSE and not steps.wrapping_up
+    if is_paused or any(isinstance(block, Call) for block in blocks):
+        return Conclusion(progress, _with_phase(blocks, "commentary"))
 
-    note = _follow_up(progress, reply, _answer(blocks), situation)
+    guidance = None
+    if isinstance(outcome := _follow_up(progress, reply, _answer(blocks), situation), End):
+        progress = replace(progress, ending=outcome)
+    else:
+        progress, guidance = replace(progress, steps=outcome[0]), outcome[1]
     if not any(
         isinstance(b, Artifact) or (isinstance(b, Message) and b.text.strip()) for b in blocks
     ):
-        return Conclusion((), note)
-    if note or (progress.ending and progress.ending.code):
+        return Conclusion(progress, (), guidance)
+    if guidance or (progress.ending and progress.ending.code):
         # Only one message of a turn is published as its answer.
         demoted = (replace(b, phase="commentary") if isinstance(b, Message) else b for b in blocks)
-        return Conclusion(tuple(demoted), note)
-    return Conclusion(_with_phase(blocks, "final_answer"))
+        return Conclusion(progress, tuple(demoted), guidance)
+    return Conclusion(progress, _with_phase(blocks, "final_answer"))
 
 
 def ran_provider_tools(reply: Reply, report: Report) -> bool:
@@ -91,38 +101,34 @@ def _with_phase(blocks: tuple[Block, ...], phase: Phase) -> tuple[Block, ...]:
 
 def _follow_up(
     progress: Progress, reply: Reply, answer: str | None, situation: Situation
-) -> Note | None:
-    """Either ask the model for more, or stage an ending."""
-    if progress.wrapping_up:
-        progress.ending = End.completed(StopReason.STEP_LIMIT, answer or "")
-    elif reply.finish is Finish.REFUSAL:
-        progress.ending = End.completed(StopReason.REFUSED, answer or "")
-    elif reply.carry and progress.continuations < MAX_CONTINUATIONS:
-        progress.continuations += 1
-        progress.carry = reply.carry
-        return Note(f"Your tool call was cut off. Send only what follows:\n{reply.carry}", True)
-    elif reply.carry or reply.finish is Finish.LENGTH:
-        if situation.is_delegate and _spend_nudge(progress, situation):
-            return Note("Your answer was cut off. Give it again, whole and shorter.", True)
-        progress.ending = End.completed(StopReason.TRUNCATED, answer or "")
-    elif answer is None:
-        if _spend_nudge(progress, situation):
-            return Note(NUDGE, hidden=True)
-        progress.ending = End.completed(StopReason.EMPTY_ANSWER)
-    elif situation.misfit:
-        return _repair(progress, situation.misfit)
-    elif situation.wants_json:
-        progress.ending = End.completed(StopReason.ANSWERED, _unfenced(answer))
-    else:
-        progress.ending = End.completed(StopReason.ANSWERED, answer)
-    return None
-
-
-def _spend_nudge(progress: Progress, situation: Situation) -> bool:
-    if progress.nudged or situation.context_is_full or progress.is_steered:
-        return False
-    progress.nudged = progress.loosen_sampling = True
-    return True
+) -> End | tuple[Steps, Guidance]:
+    """After a reply without tool calls: the turn's ending, or what to ask the model for."""
+    steps = progress.steps
+    may_nudge = not (steps.nudged or situation.context_is_full or progress.inbox.is_steered)
+    nudged = replace(steps, nudged=True, loosen_sampling=True)
+    if steps.wrapping_up:
+        return End.completed(StopReason.STEP_LIMIT, answer or "")
+    if reply.finish is Finish.REFUSAL:
+        return End.completed(StopReason.REFUSED, answer or "")
+    if reply.carry and steps.continuations < MAX_CONTINUATIONS:
+        steps = replace(steps, continuations=steps.continuations + 1, carry=reply.carry)
+        text = f"Your tool call was cut off. Send only what follows:\n{reply.carry}"
+        return steps, Guidance(text, hidden=True)
+    if reply.carry or reply.finish is Finish.LENGTH:
+        if situation.is_delegate and may_nudge:
+            text = "Your answer was cut off. Give it again, whole and shorter."
+            return nudged, Guidance(text, hidden=True)
+        return End.completed(StopReason.TRUNCATED, answer or "")
+    if answer is None:
+        if may_nudge:
+            return nudged, Guidance(NUDGE, hidden=True)
+        return End.completed(StopReason.EMPTY_ANSWER)
+    if misfit := situation.misfit:
+        if not misfit.can_be_repaired or steps.repairs >= MAX_REPAIRS:
+            return End.failed(FailureCode.OUTPUT_INVALID, misfit.problem)
+        text = f"Your answer does not fit the schema ({misfit.problem}). Send only corrected JSON."
+        return replace(steps, repairs=steps.repairs + 1), Guidance(text)
+    return End.completed(StopReason.ANSWERED, _unfenced(answer) if situation.wants_json else answer)
 
 
 def json_answer(reply: Reply) -> str | None:
@@ -138,22 +144,17 @@ def _unfenced(answer: str) -> str:
     return fenced[1].strip() if fenced else answer
 
 
-def _repair(progress: Progress, misfit: Misfit) -> Note | None:
-    if misfit.can_be_repaired and progress.repairs < MAX_REPAIRS:
-        progress.repairs += 1
-        problem = misfit.problem
-        return Note(f"Your answer does not fit the schema ({problem}). Send only corrected JSON.")
-    progress.ending = End.failed(FailureCode.OUTPUT_INVALID, misfit.problem)
-    return None
+def ask_again(steps: Steps, guidance: str) -> Steps:
+    """With looser sampling, so that the model does not just repeat a reply that was of no use."""
+    return replace(steps, loosen_sampling=True, guidance=(*steps.guidance, guidance))
 
 
-def after_cut(progress: Progress, reason: str) -> None:
-    """A hook has cut a call: ask again out of the nudge budget, or give up."""
-    if progress.nudged:
-        progress.ending = End.cancelled(f"cut by a hook: {reason}")
-    else:
-        progress.nudged = progress.loosen_sampling = True
-        progress.notes.append(f"Your last response was discarded ({reason}). Answer again.")
+def after_cut(progress: Progress, reason: str) -> Progress:
+    """A hook has cut a call. That spends the turn's one nudge, or cancels it if none is left."""
+    if progress.steps.nudged:
+        return replace(progress, ending=End.cancelled(f"cut by a hook: {reason}"))
+    guidance = f"Your last response was discarded ({reason}). Answer again."
+    return replace(progress, steps=ask_again(replace(progress.steps, nudged=True), guidance))
 
 
 def delegate_reply(ending: End, output: str) -> tuple[str, bool]:

@@ -1,4 +1,4 @@
-"""Tool names, policies and receipts."""
+"""Tool names and policies, and the calls that have no result yet."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ..contracts.config import Policy
 from ..contracts.history import Block, Call, Entry, Step
-from ..contracts.turns import Progress, Receipt
+from ..contracts.progress import PendingCall, Tools
 
 MAX_IDENTICAL_FAILURES = 3
 SAFE_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_-]{0,63}")
@@ -53,16 +53,24 @@ def digest(call: Call) -> str:
     return hashlib.sha256(f"{call.name}\n{arguments}".encode()).hexdigest()[:24]
 
 
-def keeps_failing(progress: Progress, receipt: Receipt) -> bool:
-    failing, times = progress.failing
-    return failing == receipt.digest and times >= MAX_IDENTICAL_FAILURES
+def pending_call(tools: Tools, call_id: str) -> PendingCall:
+    return next(call for call in tools.pending if call.call_id == call_id)
 
 
-def record_result(progress: Progress, receipt: Receipt, is_error: bool) -> None:
-    progress.receipts.remove(receipt)
-    progress.forget_losses()
-    failing, times = progress.failing
-    if is_error:
-        progress.failing = (receipt.digest, times + 1 if failing == receipt.digest else 1)
-    else:
-        progress.failing = ("", 0)
+def with_call(tools: Tools, changed: PendingCall) -> Tools:
+    pending = (changed if call.call_id == changed.call_id else call for call in tools.pending)
+    return replace(tools, pending=tuple(pending))
+
+
+def keeps_failing(tools: Tools, call: PendingCall) -> bool:
+    failing, times = tools.failing
+    return failing == call.digest and times >= MAX_IDENTICAL_FAILURES
+
+
+def after_result(tools: Tools, call: PendingCall, is_error: bool) -> Tools:
+    times = tools.failing[1] if tools.failing[0] == call.digest else 0
+    return replace(
+        tools,
+        pending=tuple(other for other in tools.pending if other != call),
+        failing=(call.digest, times + 1) if is_error else ("", 0),
+    )

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
-from .processes import Process
-from .stack import read_env
+from ..devstack.processes import Process
+from ..devstack.stack import read_env
 
 
 class DevServer:

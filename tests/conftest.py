@@ -15,10 +15,10 @@ from hypothesis import HealthCheck, settings
 
 from support.deployment import CRASH, Deployment, clean_environ, execute, with_database
 from support.forward_proxy import ForwardProxy
-from turngate.cli.migration import prepare
 from turngate.contracts.proxies import loopback_exemption
 from turngate.contracts.settings import Settings
-from turngate.testing.stack import Stack
+from turngate.devstack.stack import Stack
+from turngate.server.migration import prepare
 
 settings.register_profile(
     "seeded",

@@ -7,9 +7,9 @@ import pytest
 
 from support.deployment import clean_environ
 from support.packaging import ROOT, build_wheel, copy_of_the_source
+from turngate.devstack.processes import Process
+from turngate.devstack.stack import read_env
 from turngate.testing import Simulator
-from turngate.testing.processes import Process
-from turngate.testing.stack import read_env
 
 # A module that no turn loads could still lack its dependency.
 IMPORT_ALL = """

@@ -11,9 +11,9 @@ from grpc_status import rpc_status
 
 from support.tools import picture
 from support.waiting import refused, seen, until
-from turngate.api import watching
 from turngate.client import Image, pb
 from turngate.db.database import Database
+from turngate.service import watching
 from turngate.testing import Call, Gate, Reply
 
 TEXT = [{"text": "hi"}]

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from support.deployment import ADMIN_KEY
 from support.waiting import refused
-from turngate.api import watching
+from turngate.service import watching
 
 
 async def new_key(app, **terms):

@@ -18,10 +18,10 @@ from turngate.artifacts.bucket import Bucket, StorageUnavailable, key_of
 from turngate.client import Image, pb
 from turngate.contracts.config import ProviderConfig
 from turngate.contracts.history import Artifact
-from turngate.db import artifacts
+from turngate.db.queries import artifacts
+from turngate.devstack.stack import free_port
+from turngate.dispatch.connection import register, sweep_schedule_id
 from turngate.testing import Call, Gate, Reply
-from turngate.testing.stack import free_port
-from turngate.wakes.connection import register, sweep_schedule_id
 
 
 def shot(**arguments):

@@ -3,7 +3,7 @@
 import pytest
 
 from turngate.artifacts.bucket import key_of
-from turngate.cli.auditing import find_breaches
+from turngate.ops.audit import find_breaches
 from turngate.testing import Call, Reply
 
 LAST_EVENT = "(SELECT max(sequence) FROM events)"

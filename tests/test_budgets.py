@@ -4,16 +4,16 @@ import asyncio
 import random
 from datetime import UTC, datetime
 
-import asyncpg
 import pytest
 
 from support.deployment import DOLLAR, model
 from support.receiver import SECRET, Receiver
 from support.waiting import refused, until
+from turngate.billing.limits import _budget
 from turngate.client import pb
 from turngate.contracts.config import TurnsConfig
 from turngate.contracts.turns import WaitReason
-from turngate.db import limits
+from turngate.db.queries import limits
 from turngate.rules.admission import wait_or_give_up
 from turngate.testing import Call, Gate, Reply, Tokens
 
@@ -87,15 +87,18 @@ async def test_a_turn_that_waits_too_long_for_budget_fails(deploy):
 
 async def test_a_database_error_is_never_an_exhausted_budget(deploy, monkeypatch):
     app = await deploy(turns={"budget_wait_seconds": 0.001})
-    read = limits.budgets_of
-    failures = [asyncpg.LockNotAvailableError("busy"), ConnectionResetError()]
+    read = limits.matching
+    failures = [
+        "DO $$ BEGIN RAISE lock_not_available; END $$",
+        "SELECT pg_terminate_backend(pg_backend_pid())",
+    ]
 
-    async def flaky(*arguments):
+    async def flaky(connection, *arguments):
         if failures:
-            raise failures.pop()
-        return await read(*arguments)
+            await connection.execute(failures.pop())
+        return await read(connection, *arguments)
 
-    monkeypatch.setattr(limits, "budgets_of", flaky)
+    monkeypatch.setattr(limits, "matching", flaky)
     turn = await (await app.session()).run("go", max_cost_micros=DOLLAR)
     assert (turn.output, failures) == ("You said: go", [])
 
@@ -149,17 +152,9 @@ async def test_a_new_period_or_a_deleted_limit_frees_a_waiting_turn(app):
 
 def test_a_limits_timer_ends_with_its_period():
     now, resets = datetime(2026, 12, 31, 23, 59, 58, tzinfo=UTC), datetime(2027, 1, 1, tzinfo=UTC)
-    row = {
-        "id": "",
-        "subject": "",
-        "scope": "user",
-        "meter": "cost",
-        "amount": 0,
-        "used": 0,
-        "held": 0,
-    }
     for period, first in (("day", now.date()), ("month", now.date().replace(day=1))):
-        assert limits._budget(row | {"period": period, "first": first}).resets == resets
+        limit = limits.Limit("", "user", "", False, "cost", period, first, False, 0, 0, 0)
+        assert _budget(limit).resets == resets
     assert wait_or_give_up(WaitReason.BUDGET, "", now, now, resets, TurnsConfig()).until == resets
 
 

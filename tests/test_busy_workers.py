@@ -4,6 +4,7 @@ import asyncio
 import json
 import ssl
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
@@ -13,10 +14,10 @@ from support.providers import REQUEST
 from support.waiting import until
 from turngate.contracts.config import ProviderConfig
 from turngate.contracts.models import Delta
-from turngate.db.deltas import DeltaStream, DeltaWriter
 from turngate.db.fence import Fence
 from turngate.providers.provider import Provider
 from turngate.testing import Reply
+from turngate.turns.deltas import DeltaStream, DeltaWriter
 
 WORDS = [f"{number} " for number in range(60)]
 
@@ -92,9 +93,9 @@ async def test_a_reply_is_whole_although_its_server_closes_during_a_rest(tmp_pat
 
 async def test_a_commit_that_hangs_keeps_no_stream_from_being_read(app):
     database = app.node.database
-    fence = Fence(database, "session", "turn", 1, "worker", None)
-    stream = DeltaWriter(database, busy_streams=0).open(fence, "call", lambda: None)
-    async with database.pool.acquire() as connection, connection.transaction():
+    turn = SimpleNamespace(id="turn", fence=Fence("turn", 1))
+    stream = DeltaWriter(database, busy_streams=0).open(turn, "call", lambda: None)
+    async with database.begin() as connection:
         await connection.execute("LOCK events")
         stream.add(Delta("message", "first"))
         await asyncio.sleep(0)

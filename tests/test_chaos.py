@@ -15,10 +15,9 @@ from support.proxy import PostgresProxy
 from support.receiver import SECRET, Receiver
 from support.tools import effects
 from support.waiting import until
-from turngate.cli.auditing import find_breaches
 from turngate.client import pb
-from turngate.contracts.errors import SetupError
-from turngate.db.database import OUTAGES
+from turngate.contracts.errors import Outage, SetupError
+from turngate.ops.audit import find_breaches
 
 IMPATIENT = {"progress_seconds": 2}
 # A run in which one of these never happened has not tested it.
@@ -109,7 +108,7 @@ async def run_until_all_has_happened(load):
 async def audit_meanwhile(app, audits):
     """The audit raises no false alarm under load."""
     while True:
-        with suppress(SetupError, *OUTAGES):
+        with suppress(SetupError, Outage):
             audits.append(await find_breaches(app.settings))
             assert audits[-1] == []
         await asyncio.sleep(3 + len(app.sim.requests) / 50)

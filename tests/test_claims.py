@@ -7,7 +7,7 @@ import pytest
 
 from support.waiting import refused, until
 from turngate.client import idempotent, pb
-from turngate.db import actions
+from turngate.db.queries import actions
 from turngate.testing import Call, Reply
 
 REFUND = Reply(calls=[Call("refund", {"order": 7})])

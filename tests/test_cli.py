@@ -15,9 +15,9 @@ from support.waiting import until
 from turngate.client import pb
 from turngate.contracts.config import load_config
 from turngate.contracts.errors import SetupError
+from turngate.devstack.processes import Process
+from turngate.devstack.stack import free_port
 from turngate.testing import Call, Fault, Gate, Reply, Tokens
-from turngate.testing.processes import Process
-from turngate.testing.stack import free_port
 
 
 async def test_run_streams_the_answer_and_ends_with_tokens_cost_and_a_link(app):

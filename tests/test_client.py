@@ -11,8 +11,8 @@ from pydantic import BaseModel
 from support.tools import picture
 from support.waiting import refused
 from turngate.client import Client, Image, TurnFailed, pb
+from turngate.devstack.stack import free_port
 from turngate.testing import Call, Fault, Gate, Reply
-from turngate.testing.stack import free_port
 
 
 class Place(BaseModel):

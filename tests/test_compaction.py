@@ -253,7 +253,7 @@ def contexts(draw):
 
 @given(contexts(), st.integers(0, 10_000))
 def test_compaction_keeps_new_input_and_never_parts_a_call_from_its_result(entries, room):
-    plan = compaction.split(entries, "turn", room, 0)
+    plan = compaction.split_context(entries, "turn", room, 0)
     kept = [entry.item for entry in plan.kept]
     calls = [call.id for item in kept if isinstance(item, history.Step) for call in item.calls]
     assert calls == [item.call_id for item in kept if isinstance(item, history.ToolOutput)]

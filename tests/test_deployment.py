@@ -16,12 +16,13 @@ from support.deployment import ADMIN_KEY, TESTS, clean_environ, with_database
 from support.tools import effects
 from support.waiting import refused, until
 from turngate.client import pb
+from turngate.contracts.errors import Outage
 from turngate.contracts.proxies import proxy_for
 from turngate.contracts.settings import Settings
-from turngate.db.background import Background
+from turngate.devstack.install import programs
+from turngate.devstack.stack import answers
+from turngate.isolation.background import Background
 from turngate.testing import Call, Gate, Reply
-from turngate.testing.install import programs
-from turngate.testing.stack import answers
 
 ROOT = TESTS.parent
 
@@ -210,14 +211,14 @@ async def test_a_drain_that_cannot_finish_is_given_up_and_its_turn_goes_on(deplo
 
 
 async def test_stopping_ends_a_loop_whose_library_has_swallowed_the_cancellation():
-    background, started = Background((OSError,)), asyncio.Event()
+    background, started = Background(), asyncio.Event()
 
     async def connect():
         started.set()
         try:
             await asyncio.Future()
         except asyncio.CancelledError:
-            raise ConnectionResetError from None
+            raise Outage from None
 
     background.repeat("connect", connect, 0)
     await started.wait()

@@ -14,8 +14,8 @@ from support.tools import picture
 from support.waiting import seen, until
 from turngate.client import AsyncClient, Image, pb
 from turngate.contracts.errors import SetupError
+from turngate.devstack.stack import Stack, free_port, read_env
 from turngate.testing import Call, DevServer, Reply, Simulator
-from turngate.testing.stack import Stack, free_port, read_env
 
 
 def family(server):
@@ -81,5 +81,5 @@ async def test_services_that_are_given_are_used_instead_of_started(app, tmp_path
 
 def test_stacks_that_start_together_do_not_choose_the_same_port():
     ours = free_port()
-    theirs = f"from turngate.testing.stack import free_port; print(free_port({ours}))"
+    theirs = f"from turngate.devstack.stack import free_port; print(free_port({ours}))"
     assert int(subprocess.check_output([sys.executable, "-c", theirs])) != ours

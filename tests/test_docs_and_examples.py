@@ -16,10 +16,10 @@ from support.mcp import stdio_server
 from support.waiting import until
 from turngate.contracts.config import Config, load_config
 from turngate.contracts.errors import FailureCode
+from turngate.devstack.install import programs
+from turngate.devstack.processes import Process
 from turngate.providers.catalog import Catalog
 from turngate.testing import Call, Reply, Tokens
-from turngate.testing.install import programs
-from turngate.testing.processes import Process
 
 ROOT = TESTS.parent
 EXAMPLES = ROOT / "examples"

@@ -14,12 +14,13 @@ import structlog
 from support.mcp import http_server
 from support.waiting import until
 from turngate.client import pb
-from turngate.db import deltas, fence
+from turngate.contracts.errors import Outage
+from turngate.db.commit import Conflict
 from turngate.db.database import Database
-from turngate.db.optimistic import OptimisticTransaction
-from turngate.db.pool import Pool
-from turngate.db.transaction import NeedsLocks, Transaction
+from turngate.db.queries import deltas
 from turngate.testing import Call, Fault, Gate, Reply, Tokens
+from turngate.turns import claimed, writer
+from turngate.turns.drafts import TurnDraft
 
 STEPS = [
     Reply(
@@ -75,11 +76,11 @@ class Saboteur:
         # By root session: the transaction to fail, how many each site has had, and the one that failed.
         self.planned, self.commits, self.victims = {}, defaultdict(Counter), {}
         sessions = {}
-        begin, save, wake = Database.begin, OptimisticTransaction.save, Transaction.wake
+        begin, commit, wake = Database.begin, writer.commit, TurnDraft.wake
 
-        def noting(tx, turn):
-            sessions[turn.id] = tx.session_of(turn).root_id, turn.session_id
-            wake(tx, turn)
+        def noting(turn):
+            sessions[turn.id] = turn.session.row.root_id, turn.session.id
+            wake(turn)
 
         def count():
             turn = structlog.contextvars.get_contextvars().get("turn")
@@ -96,7 +97,7 @@ class Saboteur:
         def fail_if_due(moment, root, site, number):
             if moment == when and self.planned.get(root) == (site, number):
                 self.victims[root] = self.planned.pop(root)
-                raise ConnectionResetError
+                raise Outage
 
         @asynccontextmanager
         async def failing_begin(database):
@@ -106,20 +107,21 @@ class Saboteur:
                 fail_if_due("before", *this)
             fail_if_due("after", *this)
 
-        async def failing_save(tx):
+        async def failing_commit(reader, snapshot, *arguments):
+            if snapshot.is_locked:
+                return await commit(reader, snapshot, *arguments)
             root, site, _ = this = count()
             fail_if_due("before", *this)
-            try:
-                await save(tx)
-            except NeedsLocks:
+            if isinstance(outcome := await commit(reader, snapshot, *arguments), Conflict):
                 # Whether it comes to this depends on timing, and the same write follows with locks.
                 self.commits[root][site] -= 1
-                raise
-            fail_if_due("after", *this)
+            else:
+                fail_if_due("after", *this)
+            return outcome
 
         monkeypatch.setattr(Database, "begin", failing_begin)
-        monkeypatch.setattr(OptimisticTransaction, "save", failing_save)
-        monkeypatch.setattr(Transaction, "wake", noting)
+        monkeypatch.setattr(writer, "commit", failing_commit)
+        monkeypatch.setattr(TurnDraft, "wake", noting)
 
 
 async def story(app, saboteur, number, victim=None):
@@ -176,7 +178,7 @@ async def test_a_failure_at_any_commit_gives_the_same_history(deploy, monkeypatc
     await app.reload(mcp={"remote": remote}, hooks={"guide": guide})
     app.sim.respond = partial(respond, refused=set())
     if survivor == "the next attempt":
-        monkeypatch.setattr(fence, "PATIENCE_SECONDS", -1)
+        monkeypatch.setattr(claimed, "PATIENCE_SECONDS", -1)
     saboteur = Saboteur(monkeypatch, when)
     history, calls = await story(app, saboteur, 0)
     assert [mark for mark in FEATURES if mark not in history] == []
@@ -201,18 +203,17 @@ async def test_a_failure_at_any_commit_gives_the_same_history(deploy, monkeypatc
 
 @pytest.mark.parametrize("when", ["before", "after"])
 async def test_a_failure_at_a_commit_of_deltas_loses_and_repeats_no_text(app, monkeypatch, when):
-    fetch, commits = Pool.fetch, []
+    append, commits = deltas.append, []
 
-    async def failing_fetch(pool, query, *values):
-        if query is deltas._APPEND:
-            commits.append(values)
-            if len(commits) % 3:
-                if when == "after":
-                    await fetch(pool, query, *values)
-                raise ConnectionResetError
-        return await fetch(pool, query, *values)
+    async def failing_append(*arguments):
+        commits.append(arguments)
+        if len(commits) % 3:
+            if when == "after":
+                await append(*arguments)
+            raise Outage
+        return await append(*arguments)
 
-    monkeypatch.setattr(Pool, "fetch", failing_fetch)
+    monkeypatch.setattr(deltas, "append", failing_append)
     words = [f"{number} " for number in range(40)]
     app.sim.script(Reply(words, delay=0.01, gate=(gate := Gate(30))))
     run = await (await app.session()).start("go")

@@ -2,14 +2,13 @@
 
 import asyncio
 
-import asyncpg
 import pytest
 
 from support.tools import effects
 from support.waiting import until
-from turngate.activities.step_endings import StepEnding
+from turngate.activities.model_calls import LiveCall
 from turngate.client import pb
-from turngate.db import deltas
+from turngate.db.queries import deltas
 from turngate.testing import Call, Gate, Reply
 from turngate.tools.hooks import Cut, CutRepetition
 
@@ -98,27 +97,27 @@ async def test_a_model_that_repeats_itself_is_cut_and_asked_again_once(deploy):
 async def test_no_delta_escapes_a_cut_however_late_its_write_is(deploy, monkeypatch, late_write):
     go_on, has_written = asyncio.Event(), asyncio.Event()
     app = await deploy(hooks=REPETITION)
-    fetch, commit = asyncpg.Pool.fetch, StepEnding.commit
+    append, commit = deltas.append, LiveCall.commit
 
-    async def slow_fetch(pool, query, *values, **options):
-        if query != deltas._APPEND or has_written.is_set():
-            return await fetch(pool, query, *values, **options)
+    async def slow_append(*arguments):
+        if has_written.is_set():
+            return await append(*arguments)
         await go_on.wait()
         try:
-            return await fetch(pool, query, *values, **options)
+            return await append(*arguments)
         finally:
             has_written.set()
 
-    async def commit_beside_the_write(ending):
+    async def commit_beside_the_write(*arguments):
         if late_write == "after the cut commits":
-            await commit(ending)
+            await commit(*arguments)
         go_on.set()
         await has_written.wait()
         if late_write == "before the cut commits":
-            await commit(ending)
+            await commit(*arguments)
 
-    monkeypatch.setattr(asyncpg.Pool, "fetch", slow_fetch)
-    monkeypatch.setattr(StepEnding, "commit", commit_beside_the_write)
+    monkeypatch.setattr(deltas, "append", slow_append)
+    monkeypatch.setattr(LiveCall, "commit", commit_beside_the_write)
     turn = await app.run(Reply("I will try again. " * 100, gate=Gate(390)), "Recovered")
     kinds = [event.WhichOneof("kind") for event in await app.events(turn.session_id)]
     texts = [delta.text for delta in await app.events(turn.session_id, "text_delta")]

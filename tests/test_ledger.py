@@ -12,12 +12,11 @@ from cloudevents.core.bindings.http import HTTPMessage, from_structured_event
 from google.protobuf.json_format import ParseDict
 from standardwebhooks import Webhook
 
-from support.deployment import DOLLAR
+from support.deployment import DOLLAR, uncommitted
 from support.receiver import SECRET, Receiver
 from support.waiting import refused, until
+from turngate.billing import ledger
 from turngate.client import pb
-from turngate.db import ledger
-from turngate.db.transaction import transaction
 from turngate.testing import Call, Reply, Tokens
 
 
@@ -88,8 +87,7 @@ async def test_the_feed_never_skips_a_late_commit(app):
     await app.new_account("other", 0)
     watch = app.admin.watch_billing()
     first = await anext(watch)
-    async with transaction(app.node.database) as tx:
-        await ledger.post(tx, "acme", pb.BillingEvent(credit_granted={"amount_micros": 1}), 1)
+    async with uncommitted(app.node.database, lambda draft: ledger.grant(draft, "acme", 1, "")):
         await app.grant(2, "other")
         early = await app.as_admin("ListBillingEvents", cursor=first.next_cursor)
         assert early.events == (await anext(watch)).events

@@ -15,13 +15,14 @@ from support.deployment import DOLLAR
 from support.scripted_mcp import ScriptedHttpServer
 from support.tools import effects
 from support.waiting import refused, until
-from turngate.api import intake, sessions, watching
+from turngate.api.grpc import intake
 from turngate.api.pacing import BYTES_PER_SECOND, Pacer
 from turngate.artifacts.images import BadImage, fit, media_type_of
 from turngate.client import pb
 from turngate.contracts import limits
 from turngate.contracts.config import ProviderConfig
 from turngate.isolation.shares import Shares, working_for
+from turngate.service import sessions, watching
 from turngate.testing import Call, Gate, Reply
 
 DOUBLING = json.dumps(

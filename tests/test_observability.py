@@ -12,9 +12,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from support.deployment import TESTS
 from support.receiver import SECRET, Receiver
 from turngate.client import pb
+from turngate.devstack.stack import free_port
+from turngate.dispatch.connection import register
 from turngate.testing import Call, Gate, Reply, Tokens
-from turngate.testing.stack import free_port
-from turngate.wakes.connection import register
 
 INFRA = TESTS.parent / "infra"
 TRACE = "0af7651916cd43dd8448eb211c80319c"

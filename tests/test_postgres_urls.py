@@ -20,7 +20,7 @@ from turngate.db.database import open_database
 from turngate.db.migrate import migrate
 from turngate.db.notifications import EVENTS
 from turngate.db.parameters import read_parameters
-from turngate.testing.stack import Stack
+from turngate.devstack.stack import Stack
 
 IS_TLS = "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
 # With these, a stack starts only Postgres.

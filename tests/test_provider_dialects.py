@@ -182,17 +182,17 @@ def test_retry_after_comes_in_seconds_milliseconds_or_as_a_date():
 
 @pytest.mark.parametrize("kind", ["function_call", "custom_tool_call", "tool_search_call"])
 @pytest.mark.parametrize("known_by", ["id", "call_id"])
-def test_an_open_item_of_any_kind_prevents_an_early_settle(kind, known_by):
+def test_an_open_item_of_any_kind_prevents_an_early_end(kind, known_by):
     def item(event, **fields):
         return json.dumps({"type": f"response.output_item.{event}", "item": fields})
 
     conversation = exchange("openai-responses")
     whole = item("done", type="function_call", id="a", call_id="ca", name="lookup", arguments="{}")
     conversation._take([whole, item("added", type=kind, id="b", call_id="cb", name="lookup")], 0)
-    assert not conversation.builder.can_settle()
+    assert not conversation.builder.could_end()
     names = {"id": "b", "call_id": "cb"}
     conversation._take([item("done", type=kind, arguments="{}", **{known_by: names[known_by]})], 0)
-    assert conversation.builder.can_settle()
+    assert conversation.builder.could_end()
 
 
 def test_anthropic_usage_is_cumulative_and_splits_cache_writes():

@@ -21,7 +21,7 @@ from pydantic import AliasPath, BaseModel, Field, SecretStr, computed_field, val
 from turngate.client import pb
 from turngate.client.handlers import Handlers, caller_tool
 from turngate.contracts.history import Text
-from turngate.rules.function_calls import run_function
+from turngate.isolation.functions import run_function
 from turngate.rules.function_results import MAX_YIELDED, result_content
 from turngate.rules.schemas import parse_schema, violation
 from turngate.rules.signatures import Signature

@@ -12,8 +12,9 @@ import pytest
 from support.deployment import model
 from support.providers import APIS
 from turngate.client import TurngateError, pb
-from turngate.db.fence import Fence
+from turngate.contracts.errors import Outage
 from turngate.testing import Call, Fault, Reply
+from turngate.turns.claimed import ClaimedTurn
 
 CALLS = [
     Call("lookup", {"key": "a"}, id="repeated"),
@@ -97,13 +98,13 @@ async def test_the_next_request_is_well_formed_after_any_cancels_crashes_and_ans
     app.sim.respond = lambda request: (
         "fine" if request.last.text == "probe" else random_reply(chance)
     )
-    write = Fence.write
+    write = ClaimedTurn.write
 
-    async def crashing(fence, *arguments):
+    async def crashing(turn, *arguments):
         if chance.random() < 0.05:
-            raise ConnectionError("the attempt is lost")
-        return await write(fence, *arguments)
+            raise Outage("the attempt is lost")
+        return await write(turn, *arguments)
 
-    monkeypatch.setattr(Fence, "write", crashing)
+    monkeypatch.setattr(ClaimedTurn, "write", crashing)
     await asyncio.gather(*(live(app, random.Random(f"{seed}/{number}")) for number in range(8)))
     assert {request.api for request in app.sim.requests} == set(APIS)

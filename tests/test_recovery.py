@@ -9,9 +9,10 @@ import pytest
 
 from support.tools import effects
 from support.waiting import seen, until
-from turngate.db import reconcile
+from turngate.activities import reconciler
+from turngate.db.queries import wakes
+from turngate.devstack.stack import free_port
 from turngate.testing import Call, Gate, Reply, Tokens
-from turngate.testing.stack import free_port
 
 QUICK = {"attempt_timeout_seconds": 3}
 
@@ -168,8 +169,8 @@ async def test_an_accepted_turn_runs_although_its_api_died_without_reaching_temp
 async def test_a_wake_that_temporal_has_taken_is_not_repeated_soon(deploy):
     app = await deploy(worker=False)
     run = await (await app.session()).start("go")
-    await reconcile.check_now(app.node.database, run.turn.id)
-    await app.node.waker.reconcile()
+    await wakes.check_now(app.node.pool, run.turn.id)
+    await reconciler.check_workflows(app.node)
     [row] = await app.sql("SELECT check_time - progress_time FROM turns")
     assert row[0] >= timedelta(seconds=20)
 
@@ -180,10 +181,10 @@ async def test_the_reconciler_settles_the_hold_of_a_worker_that_nobody_replaces(
     app.sim.script(Reply("never", gate=(gate := Gate())))
     await (await app.session()).start("go")
     await gate.reached()
-    await reconcile.settle_lapsed_holds(app.node.database, timedelta(seconds=60))
+    await reconciler.settle_lapsed_holds(app.node, timedelta(seconds=60))
     assert (await app.account()).held_micros > 0
     await app.kill(worker)
-    await reconcile.settle_lapsed_holds(app.node.database, timedelta(0))
+    await reconciler.settle_lapsed_holds(app.node, timedelta(0))
     assert (await app.account()).held_micros == 0
     assert [record.outcome for record in await app.usage()] == ["lost"]
 

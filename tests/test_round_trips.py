@@ -2,10 +2,12 @@
 
 import pytest
 
+from support.deployment import uncommitted
 from support.waiting import seen, until
+from turngate.billing.limits import set_ceiling
 from turngate.client import pb
-from turngate.db import history, limits
 from turngate.db.database import Database
+from turngate.db.queries import history
 from turngate.testing import Call, Gate, Reply
 
 LOOKUP = [Call("lookup", {"key": "a"})]
@@ -61,8 +63,9 @@ async def test_an_attempt_sees_what_others_wrote_between_its_writes(app):
 
 async def test_a_limit_that_is_set_while_an_admission_waits_for_the_account_applies_to_it(app):
     session, database = await app.session(), app.node.database
-    async with database.pool.acquire() as connection, connection.transaction():
-        await limits.set_ceiling(connection, "acme", "session", session.id, 1)
+    async with uncommitted(
+        database, lambda draft: set_ceiling(draft, "acme", "session", session.id, 1)
+    ):
         run = await session.start("go")
         await until(
             lambda: app.sql(

@@ -11,8 +11,10 @@ from support.waiting import refused, seen, until
 from turngate.artifacts.bucket import key_of
 from turngate.client import Image, pb
 from turngate.contracts import limits
-from turngate.db import fence
+from turngate.contracts.errors import Outage
+from turngate.db.database import Database
 from turngate.testing import Call, Fault, Gate, Reply, Tokens
+from turngate.turns import claimed
 
 MEMORY = [{"name": "memory_read"}, {"name": "memory_write"}]
 
@@ -118,14 +120,14 @@ async def test_a_title_that_was_settled_by_estimate_is_corrected(app):
 async def test_a_title_whose_admission_is_in_doubt_keeps_no_hold(
     app, monkeypatch, is_committed, then
 ):
-    transaction, titling = fence.transaction, asyncio.Future()
+    transaction, titling = Database.begin, asyncio.Future()
 
     @asynccontextmanager
     async def unacknowledged(database):
         is_hit = asyncio.current_task().get_name() == "title" and not titling.done()
         with suppress(InterruptedError):
-            async with transaction(database) as tx:
-                yield tx
+            async with transaction(database) as connection:
+                yield connection
                 if is_hit and not is_committed:
                     raise InterruptedError
         if is_hit:
@@ -133,13 +135,15 @@ async def test_a_title_whose_admission_is_in_doubt_keeps_no_hold(
                 [[turn_id]] = await app.sql("SELECT id FROM turns")
                 await app.call("CancelTurn", turn_id=turn_id)
             titling.set_result(asyncio.current_task())
-            raise ConnectionResetError
+            raise Outage
 
-    monkeypatch.setattr(fence, "transaction", unacknowledged)
+    monkeypatch.setattr(Database, "begin", unacknowledged)
     if then == "gives up":
-        monkeypatch.setattr(fence, "PATIENCE_SECONDS", 0)
+        monkeypatch.setattr(claimed, "PATIENCE_SECONDS", 0)
     app.sim.script(Reply("Answer", gate=(gate := Gate())))
-    run = await (await app.client.create_session(generate_title=True)).start("Plan a trip")
+    # Under a ceiling, admission takes a transaction.
+    session = await app.client.create_session(generate_title=True, max_cost_micros=10**6)
+    run = await session.start("Plan a trip")
     await asyncio.wait([await titling])
     gate.open()
     await run.wait()

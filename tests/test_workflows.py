@@ -17,12 +17,12 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Replayer
 
 from support.waiting import seen, until
-from turngate.cli.worker_role import WORKFLOWS
 from turngate.client import pb
-from turngate.contracts.errors import SetupError
-from turngate.db import claims
+from turngate.contracts.errors import Outage, SetupError
+from turngate.dispatch import connection
+from turngate.server.worker_role import WORKFLOWS
 from turngate.testing import Call, Fault, Gate, Reply
-from turngate.wakes import connection
+from turngate.turns import claims
 
 HISTORIES = Path(__file__).parent / "histories"
 ASK = Reply("A private remark.", [Call("ask_user", {"question": "A private question?"})])
@@ -109,12 +109,12 @@ async def test_outages_crashes_and_timeouts_lead_to_another_attempt(
 ):
     app = await deploy(turns={"attempt_timeout_seconds": 2})
     claim, beat = claims.claim, activity.heartbeat
-    troubles = [ConnectionError(), ValueError("private"), None]
+    troubles = [Outage(), ValueError("private"), None]
 
-    async def troubled(*arguments):
+    def troubled(*arguments):
         if troubles and (error := troubles.pop(0)):
             raise error
-        return await claim(*arguments)
+        return claim(*arguments)
 
     monkeypatch.setattr(claims, "claim", troubled)
     monkeypatch.setattr(

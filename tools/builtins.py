@@ -1,9 +1,8 @@
 """The tools that Turngate itself provides."""
 
 import json
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from datetime import timedelta
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..artifacts.store import Store, Unreadable
@@ -12,16 +11,15 @@ from ..contracts.config import DAY, Config, ToolRules
 from ..contracts.history import Call, Text
 from ..contracts.models import Model, ToolSpec
 from ..contracts.text import byte_size
-from ..contracts.turns import End, StopReason
-from ..db import artifacts, notes
-from ..db.accounts import read_access
-from ..db.delegation import count_delegates, delegate
-from ..db.queue import Frozen
-from ..db.receipts import finish_call, open_action, receipt_of
-from ..db.rows import TurnRow
-from ..db.transaction import Transaction
-from ..rules.plans import freeze
+from ..contracts.turns import End, StopReason, TurnSetup
+from ..db.queries import accounts, artifacts, notes, sessions, turns
 from ..rules.sizes import tool_output_bytes
+from ..rules.terms import terms_for
+from ..rules.tools import pending_call, with_call
+from ..turns.actions import open_action
+from ..turns.delegation import delegate
+from ..turns.drafts import TurnDraft
+from ..turns.tool_calls import finish_call, make_wait
 from .context import ToolContext, ToolError
 from .tool import ExternalTool, InternalTool, Result
 
@@ -82,7 +80,7 @@ NAMES = {*SPECS, "delegate"}
 @dataclass(frozen=True, slots=True)
 class Builtins:
     config: Config
-    frozen: Frozen
+    setup: TurnSetup
     store: Store
     find_model: Callable[[str], Model]
     default_model: str
@@ -91,49 +89,48 @@ class Builtins:
         if name == "read_artifact":
             return ExternalTool(SPECS[name], ToolRules(idempotent=True), self.read_artifact)
         spec = self._delegate_spec() if name == "delegate" else SPECS[name]
-        apply: Callable[..., Awaitable[None]] = getattr(self, name)
-        return InternalTool(spec, ToolRules(), apply)
+        return InternalTool(spec, ToolRules(), getattr(self, name))
 
     def caller_tool(self, tool: pb.CallerTool) -> InternalTool:
-        async def apply(tx: Transaction, turn: TurnRow, call: Call, _: Arguments) -> None:
+        def apply(turn: TurnDraft, call: Call, _: Arguments) -> None:
             action = pb.Action(kind=pb.ACTION_KIND_CALLER_TOOL)
             longest = self.config.turns.action_seconds
-            await open_action(tx, turn, call, action, min(tool.timeout_seconds or longest, longest))
-            receipt_of(turn, call.id).idempotent = tool.idempotent
+            open_action(turn, call, action, min(tool.timeout_seconds or longest, longest))
+            waiting = replace(pending_call(turn.tools, call.id), idempotent=tool.idempotent)
+            turn.tools = with_call(turn.tools, waiting)
 
         schema = {"type": "object", **json.loads(tool.parameters_json or '{"properties": {}}')}
         return InternalTool(ToolSpec(tool.name, tool.description, schema), ToolRules(), apply)
 
-    async def ask_user(self, tx: Transaction, turn: TurnRow, call: Call, given: Arguments) -> None:
+    def ask_user(self, turn: TurnDraft, call: Call, given: Arguments) -> None:
         action = pb.Action(
             kind=pb.ACTION_KIND_QUESTION, prompt=given["question"], choices=given.get("choices")
         )
-        await open_action(tx, turn, call, action, self.config.turns.action_seconds)
+        open_action(turn, call, action, self.config.turns.action_seconds)
 
-    async def sleep(self, tx: Transaction, turn: TurnRow, call: Call, given: Arguments) -> None:
-        receipt = receipt_of(turn, call.id)
-        receipt.state, receipt.deadline = "sleep", tx.now + timedelta(seconds=given["seconds"])
+    def sleep(self, turn: TurnDraft, call: Call, given: Arguments) -> None:
+        make_wait(turn, call.id, "sleep", given["seconds"])
 
-    async def wait_for_input(
-        self, tx: Transaction, turn: TurnRow, call: Call, given: Arguments
-    ) -> None:
-        finish_call(tx, turn, call.id, "Waiting for input.")
-        turn.progress.ending = End.completed(StopReason.AWAITING_INPUT, given.get("question", ""))
+    def wait_for_input(self, turn: TurnDraft, call: Call, given: Arguments) -> None:
+        finish_call(turn, call.id, "Waiting for input.")
+        ending = End.completed(StopReason.AWAITING_INPUT, given.get("question", ""))
+        turn.progress = replace(turn.progress, ending=ending)
 
     ask_parent = wait_for_input
 
-    def _notebook(self, tx: Transaction, turn: TurnRow) -> notes.Notebook:
-        is_shared = self.frozen.agent.shared_notes or turn.progress.has_other_user
-        user = "" if is_shared else turn.user_name
-        return notes.Notebook(tx.connection, turn.account_id, tx.session_of(turn).workspace, user)
+    def _notebook(self, turn: TurnDraft) -> tuple[notes.Notebook, list[str]]:
+        """With the names that are muted. A delegate is bound by what the caller's session mutes."""
+        is_shared = self.setup.agent.shared_notes or turn.inbox.has_other_user
+        session, user = turn.session.row, "" if is_shared else turn.row.user_name
+        muted = turn.draft.read(sessions.read_muted_notes, session.root_id)
+        return notes.Notebook(session.account_id, session.workspace, user), muted
 
-    async def memory_read(
-        self, tx: Transaction, turn: TurnRow, call: Call, given: Arguments
-    ) -> None:
-        notebook = self._notebook(tx, turn)
-        muted = await notes.muted_names(tx.connection, tx.session_of(turn))
+    def memory_read(self, turn: TurnDraft, call: Call, given: Arguments) -> None:
+        notebook, muted = self._notebook(turn)
         if names := given.get("names"):
-            found = await notebook.read([name for name in names if name not in muted])
+            found = turn.draft.read(
+                notes.texts, notebook, tuple(n for n in names if n not in muted)
+            )
             said: object = {
                 name: {"text": found[name]}
                 if name in found
@@ -141,27 +138,28 @@ class Builtins:
                 for name in names
             }
         else:
-            said = {"notes": [name for name in await notebook.names() if name not in muted]}
-        finish_call(tx, turn, call.id, json.dumps(said, ensure_ascii=False))
+            listed = dict.fromkeys(name for name, _ in turn.draft.read(notes.names, notebook))
+            said = {"notes": [name for name in listed if name not in muted]}
+        finish_call(turn, call.id, json.dumps(said, ensure_ascii=False))
 
-    async def memory_write(
-        self, tx: Transaction, turn: TurnRow, call: Call, given: Arguments
-    ) -> None:
-        notebook, name, text = self._notebook(tx, turn), given["name"], given["text"]
-        if turn.progress.has_other_user and not self.frozen.agent.shared_notes:
+    def memory_write(self, turn: TurnDraft, call: Call, given: Arguments) -> None:
+        (notebook, muted), name, text = self._notebook(turn), given["name"], given["text"]
+        if turn.inbox.has_other_user and not self.setup.agent.shared_notes:
             raise ToolError("Several users have spoken in this turn, so it cannot change notes.")
-        if name in await notes.muted_names(tx.connection, tx.session_of(turn)):
+        if name in muted:
             raise ToolError(f"The note {name!r} is muted in this session.")
         if len(json.dumps(text, ensure_ascii=False).encode()) > limits.NOTE_BYTES:
             raise ToolError(f"A note may have {limits.NOTE_BYTES} bytes at most.")
-        if not await notebook.write(name, text):
+        visible = turn.draft.read(notes.lock_names, notebook)
+        if text and sum(is_own and other != name for other, is_own in visible) >= limits.NOTES:
             raise ToolError(f"There are already {limits.NOTES} notes. Delete or merge some.")
-        if not text and await notebook.read([name]):
+        turn.draft.write(notes.put(notebook, name, text))
+        if not text and (name, False) in visible:
             raise ToolError("A shared note of this name remains. It is not this user's to delete.")
-        finish_call(tx, turn, call.id, "Saved." if text else "Deleted.")
+        finish_call(turn, call.id, "Saved." if text else "Deleted.")
 
     def _delegate_spec(self) -> ToolSpec:
-        agents = self.frozen.agent.sub_agents
+        agents = self.setup.agent.sub_agents
         listed = "".join(f"\n- {agent.name}: {agent.description}" for agent in agents)
         resume = "Names the delegate, so that it can ask you back and remembers its earlier tasks."
         return _spec(
@@ -171,48 +169,48 @@ class Builtins:
             name={**_NAME, "description": resume},
         )
 
-    async def delegate(self, tx: Transaction, turn: TurnRow, call: Call, given: Arguments) -> None:
-        if sum(r.state == "delegate" for r in turn.progress.receipts) >= limits.OPEN_DELEGATES:
+    def delegate(self, turn: TurnDraft, call: Call, given: Arguments) -> None:
+        if sum(other.state == "delegate" for other in turn.tools.pending) >= limits.OPEN_DELEGATES:
             raise ToolError(f"At most {limits.OPEN_DELEGATES} delegates can work for you at once.")
-        open_count, total = await count_delegates(tx, turn)
+        open_count, total = turn.draft.read(turns.count_delegates, turn.row.root_turn_id)
         if open_count >= limits.OPEN_DELEGATES_IN_TREE:
             raise ToolError(f"{open_count} delegates already work on this turn, which is the most.")
         if total >= limits.DELEGATES_IN_TREE:
             raise ToolError(f"This turn has had {total} delegates, and can have no more.")
         if not given["task"].strip():
             raise ToolError("The task is blank.")
-        [agent] = [sub.agent for sub in self.frozen.agent.sub_agents if sub.name == given["agent"]]
-        access = await read_access(tx.connection, turn.account_id)
+        [agent] = [sub.agent for sub in self.setup.agent.sub_agents if sub.name == given["agent"]]
+        access = turn.draft.read(accounts.read_access, turn.row.account_id)
         if denial := access.first_denial(self.config, self.default_model, agent):
             raise ToolError(f"That agent cannot run: {denial}")
         try:
-            plan = freeze(agent, self.find_model, self.frozen.plan.markup_percent)
+            terms = terms_for(agent, self.find_model, self.setup.terms.markup_percent)
         except LookupError as error:
             raise ToolError(f"That agent cannot run: {error}") from None
         task, seconds = given["task"], self.config.turns.delegate_seconds
-        await delegate(tx, turn, call.id, Frozen(agent, plan), given.get("name"), task, seconds)
+        delegate(turn, call.id, TurnSetup(agent, terms), given.get("name"), task, seconds)
 
     async def read_artifact(self, call: Call, _: ToolContext) -> Result:
         given, store = json.loads(call.arguments), self.store
         artifact_id, start = given["artifact_id"], int(given.get("offset", 0))
-        receipt = await artifacts.find_artifact(
+        artifact = await artifacts.find_artifact(
             store.database.pool, store.account_id, artifact_id, store.root_session_id
         )
-        if receipt is None or receipt.is_image:
+        if artifact is None or artifact.is_image:
             raise ToolError(f"This session has no stored output {artifact_id!r}.")
-        if start >= receipt.size_bytes:
-            raise ToolError(f"The artifact has only {receipt.size_bytes} bytes.")
-        cap = tool_output_bytes(self.config.turns.tool_output_tokens, self.frozen.plan.models[0])
+        if start >= artifact.size_bytes:
+            raise ToolError(f"The artifact has only {artifact.size_bytes} bytes.")
+        cap = tool_output_bytes(self.config.turns.tool_output_tokens, self.setup.terms.models[0])
         try:
             # A page with its footer stays under the cap that would store it again.
             page = await store.read(artifact_id, start, cap - 100)
         except Unreadable as error:
             raise ToolError(
-                f"The artifact is {receipt.unavailable_reason or error.reason}."
+                f"The artifact is {artifact.unavailable_reason or error.reason}."
             ) from None
         # A character that the page cuts in two belongs to the next page.
         skipped = len(page) - len(page.lstrip(bytes(range(0x80, 0xC0))))
         text = page.decode(errors="ignore")
         end = start + skipped + byte_size(text)
-        footer = f"Go on from offset {end}" if end < receipt.size_bytes else "That was the end"
-        return Result([Text(f"{text}\n[{footer}, of {receipt.size_bytes} bytes.]")])
+        footer = f"Go on from offset {end}" if end < artifact.size_bytes else "That was the end"
+        return Result([Text(f"{text}\n[{footer}, of {artifact.size_bytes} bytes.]")])

@@ -9,8 +9,8 @@ from pydantic import ValidationError
 from ..contracts.config import Config, PythonToolConfig, first_problem
 from ..contracts.history import Call
 from ..contracts.models import ToolSpec
+from ..isolation.functions import run_function
 from ..isolation.threads import BLOCKING_CALLS
-from ..rules.function_calls import run_function
 from ..rules.signatures import Signature
 from .context import ToolContext, ToolError
 from .tool import ExternalTool, Result, load_plugin

@@ -1,17 +1,21 @@
 """Running hooks, under their deadlines."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import anyio
 import structlog
 
-from ..contracts.config import Config
+from ..contracts.config import HookConfig
 from ..contracts.text import one_line, well_formed
-from ..contracts.turns import End, Progress
+from ..contracts.turns import End
+from ..db.rows import SessionRow, TurnRow
+from ..turns.drafts import TurnDraft
 from .hooks import Ask, Cut, Deny, Guide, Hook, Stop, TurnInfo
 from .tool import is_own_fault, load_plugin
 
@@ -41,10 +45,18 @@ class Verdicts:
         elif verdict is not None:
             raise TypeError(f"a hook returned a {type(verdict).__name__}, which is no verdict")
 
-    def apply(self, progress: Progress) -> None:
-        progress.notes += [text for text in self.guidance if text not in progress.notes]
+    def apply(self, turn: TurnDraft) -> None:
+        """The part of the verdicts that outlasts their moment, as a decision."""
+        if new := [text for text in self.guidance if text not in turn.steps.guidance]:
+            turn.steps = replace(turn.steps, guidance=(*turn.steps.guidance, *new))
         if self.stop:
-            progress.ending = End.cancelled(f"stopped by a hook: {self.stop}")
+            ending = End.cancelled(f"stopped by a hook: {self.stop}")
+            turn.progress = replace(turn.progress, ending=ending)
+
+
+def turn_info(row: TurnRow, session: SessionRow, model: str) -> TurnInfo:
+    who = (row.account_id, session.id, row.id, session.workspace, row.user_name)
+    return TurnInfo(*who, model, row.progress.steps.count)
 
 
 def _instance(options: dict[str, Any], plugin: Any) -> Hook:
@@ -54,13 +66,13 @@ def _instance(options: dict[str, Any], plugin: Any) -> Hook:
 
 
 class Hooks:
-    def __init__(self, config: Config) -> None:
-        self._config = config.hooks
+    def __init__(self, configured: Mapping[str, HookConfig], folder: Path) -> None:
+        self._config = configured
         self._hooks: dict[str, Hook] = {
             name: load_plugin(
-                hook.plugin, config.folder, f"hooks.{name}", partial(_instance, hook.options)
+                hook.plugin, folder, f"hooks.{name}", partial(_instance, hook.options)
             )
-            for name, hook in config.hooks.items()
+            for name, hook in configured.items()
         }
 
     def __bool__(self) -> bool:
@@ -102,15 +114,11 @@ class Hooks:
                 has_more.clear()
                 pieces[:] = ["".join(pieces)]
                 await self.run("on_stream", turn, pieces[0], into=verdicts)
-            scope.reschedule(0)
+            scope.cancel()
 
-        try:
-            async with asyncio.timeout(None) as scope:
-                watcher = asyncio.create_task(watch())
-                try:
-                    yield take
-                finally:
-                    watcher.cancel()
-        except TimeoutError:
-            if not scope.expired():
-                raise
+        with anyio.CancelScope() as scope:
+            watcher = asyncio.create_task(watch())
+            try:
+                yield take
+            finally:
+                watcher.cancel()

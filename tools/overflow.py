@@ -1,6 +1,7 @@
 """An agent may have more tools than one request can offer. The model loads the others by name."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..contracts import limits
@@ -8,9 +9,8 @@ from ..contracts.config import ToolRules
 from ..contracts.history import Call
 from ..contracts.models import ToolSpec
 from ..contracts.text import one_line
-from ..db.receipts import finish_call
-from ..db.rows import TurnRow
-from ..db.transaction import Transaction
+from ..turns.drafts import TurnDraft
+from ..turns.tool_calls import finish_call
 from .context import ToolError
 from .tool import InternalTool
 
@@ -22,13 +22,14 @@ def loader(name: str, others: Sequence[ToolSpec]) -> InternalTool:
     """The tool that lists those which are not offered at first, and loads them."""
     names = {spec.name for spec in others}
 
-    async def apply(tx: Transaction, turn: TurnRow, call: Call, given: dict[str, Any]) -> None:
+    def apply(turn: TurnDraft, call: Call, given: dict[str, Any]) -> None:
         if unknown := sorted(set(given["names"]) - names):
             raise ToolError(f"{unknown[0][:100]!r} is not among the tools that can be loaded.")
-        state = tx.session_of(turn).context
+        state = turn.session.context
         kept = [loaded for loaded in state.loaded_tools if loaded not in given["names"]]
-        state.loaded_tools = [*kept, *dict.fromkeys(given["names"])][-_MOST_LOADED:]
-        finish_call(tx, turn, call.id, "Loaded. They can be called now.")
+        loaded = (*kept, *dict.fromkeys(given["names"]))[-_MOST_LOADED:]
+        turn.session.context = replace(state, loaded_tools=loaded)
+        finish_call(turn, call.id, "Loaded. They can be called now.")
 
     # The list is not in the tool's own description, whose length some vendors limit.
     listed = "".join(

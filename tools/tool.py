@@ -14,8 +14,7 @@ from ..contracts.errors import SetupError
 from ..contracts.history import Call, Image, Text
 from ..contracts.models import ToolSpec
 from ..contracts.text import one_line
-from ..db.rows import TurnRow
-from ..db.transaction import Transaction
+from ..turns.drafts import TurnDraft
 from .context import ToolContext
 
 
@@ -47,12 +46,12 @@ class ExternalTool:
 
 @dataclass(frozen=True, slots=True)
 class InternalTool:
-    """Acts inside a fenced transaction, so a call happens exactly once."""
+    """Acts as a decision, in the commit that records the call, so it happens exactly once."""
 
     spec: ToolSpec
     rules: ToolRules
     # Either gives the call its result or makes it wait. ToolError gives it an error result.
-    apply: Callable[[Transaction, TurnRow, Call, dict[str, Any]], Awaitable[None]]
+    apply: Callable[[TurnDraft, Call, dict[str, Any]], None]
 
 
 Tool = ExternalTool | InternalTool

@@ -9,8 +9,8 @@ from dataclasses import replace
 from ..contracts import limits, pb
 from ..contracts.config import Config, Policy
 from ..contracts.models import ToolSpec
+from ..contracts.progress import ContextState
 from ..contracts.text import head_and_tail, well_formed
-from ..contracts.turns import ContextState
 from ..db.rows import SessionRow
 from ..rules.tools import offered_name, strictest
 from . import builtins, overflow
@@ -98,31 +98,32 @@ class Toolbox:
     def _connection_id(self, server: str) -> str | None:
         return self._pool.connection_id(self._servers[server])
 
-    def mark_used(self, server: str, connections: dict[str, str]) -> None:
-        """From now on, the session may have state on this connection."""
+    def after_use(self, server: str, connections: Mapping[str, str]) -> Mapping[str, str]:
+        """The session's connections, once it may have state on this server's current one."""
         if connections.get(server, _DOWN) == _DOWN and (current := self._connection_id(server)):
-            connections[server] = current
+            return {**connections, server: current}
+        return connections
 
     def news(self, connections: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
         """What the model has yet to be told of its servers, and what to remember after that."""
-        notes, known = [], {}
+        news, known = [], {}
         for name in self._servers:
             before, now = connections.get(name), self._connection_id(name)
             if name in self.unavailable:
                 known[name] = _DOWN
                 if before != _DOWN:
-                    notes.append(
+                    news.append(
                         f"Tool server {name} is unavailable ({self.unavailable[name]}), so its "
                         "tools are missing, and any state that it kept for you may be lost."
                     )
             elif before == now and now:
                 known[name] = now
             elif before not in (None, _DOWN):
-                notes.append(
+                news.append(
                     f"The connection to tool server {name} was restarted. Any state that it kept "
                     "for you, such as open pages, may be lost."
                 )
-        return notes, known
+        return news, known
 
     async def list_tools(self, server: Server) -> list[ExternalTool]:
         try:
@@ -141,7 +142,7 @@ async def open_toolbox(
     pool: McpPool,
 ) -> AsyncIterator[Toolbox]:
     """Built-in and caller's tools keep their names. Where others collide, the later is mapped."""
-    agent = own.frozen.agent
+    agent = own.setup.agent
     refs = {ref.name: ref for ref in agent.tools}
     servers = [Server(session.id, n, config.mcp[n], config.folder) for n in refs if n in config.mcp]
     box = Toolbox(pool, servers, session.context.tool_owners)
@@ -167,6 +168,6 @@ async def open_toolbox(
             for tool in listed:
                 box.add(tool, server.name, refs[server.name])
         box.collect_instructions()
-        models = own.frozen.plan.models
+        models = own.setup.terms.models
         box.plan_offer(max(len(refs.keys() & model.provider_tools) for model in models))
         yield box

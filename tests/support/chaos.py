@@ -8,7 +8,7 @@ from collections import Counter
 from contextlib import suppress
 
 from turngate.client import TurngateError, pb
-from turngate.db.database import OUTAGES
+from turngate.contracts.errors import Outage
 from turngate.testing import Call, Fault, Reply
 
 from .providers import APIS
@@ -183,7 +183,7 @@ class Load:
     async def top_up(self):
         """The tight and the limited account get just enough for a few calls whenever they are short."""
         while True:
-            with suppress(*OUTAGES):
+            with suppress(Outage):
                 short = await self.app.sql(
                     "SELECT account_id FROM turns WHERE wait_line = 'budget'"
                     " UNION SELECT id FROM accounts WHERE balance_micros = 0"

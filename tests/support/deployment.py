@@ -7,23 +7,26 @@ import re
 import secrets
 import signal
 import sys
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from temporalio.service import RPCError
 
-from turngate.activities.services import Services
-from turngate.activities.upkeep import Upkeep
-from turngate.cli.node import running
+from turngate.activities.sweep import Sweep
 from turngate.client import AsyncClient, pb
 from turngate.contracts.config import load_config
 from turngate.contracts.settings import Settings
-from turngate.db.audit import breaches
+from turngate.db.commit import commit
 from turngate.db.connector import Connector
+from turngate.db.snapshots import Snapshot
+from turngate.devstack.stack import answers, free_port
+from turngate.ops.stored_data import breaches
+from turngate.server.serving import running
 from turngate.testing import Simulator
-from turngate.testing.stack import answers, free_port
+from turngate.turns.drafts import Undecided, decide
 
 from .forking import Forked
 from .waiting import until
@@ -234,10 +237,7 @@ class Deployment:
         return await until(status, ignoring=RPCError)
 
     async def sweep(self):
-        services = Services(self.settings, self.node.database, self.node.bucket)
-        services.runtimes.use(services.runtimes.prepare(self.node.config, self.node.catalog))
-        await Upkeep(services, self.node.waker).enforce_retention()
-        await services.aclose()
+        await Sweep(self.node).enforce_retention()
 
     def environ(self, **more):
         return clean_environ() | self.env | {"PYTHONPATH": str(TESTS)} | more
@@ -316,3 +316,15 @@ async def execute(url, statement):
         await connection.execute(statement)
     finally:
         await connection.close()
+
+
+@asynccontextmanager
+async def uncommitted(database, decision):
+    """A decision's changes, in a transaction that stays open for the block."""
+    async with database.begin() as connection:
+        snapshot = Snapshot(is_locked=True)
+        while isinstance(decided := decide(snapshot, decision), Undecided):
+            facts = {read: await read.query(connection, *read.arguments) for read in decided.reads}
+            snapshot = replace(snapshot, facts={**snapshot.facts, **facts})
+        await commit(connection, snapshot, decided.changes)
+        yield

@@ -8,12 +8,12 @@ import sys
 import threading
 from contextlib import suppress
 
-from turngate.testing.processes import Process
+from turngate.devstack.processes import Process
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    [f"turngate.cli.{name}" for name in ("main", "serving", "api_role", "worker_role")]
-    + ["turngate.tools.mcp_connection", "boto3"]
+    [f"turngate.server.{name}" for name in ("serving", "api_role", "worker_role")]
+    + ["turngate.cli.main", "turngate.tools.mcp_connection", "boto3"]
 )
 
 

@@ -3,23 +3,25 @@
 import os
 import signal
 
+from turngate.activities import attempt
 from turngate.cli.main import main
-from turngate.db import claims, limits, settlement
+from turngate.db.queries import limits
+from turngate.turns import model_calls
 
 POINTS = {
-    "claim": (claims, "claim"),
-    "locks": (limits, "budgets_of"),
-    "commit": (settlement, "_roll_up"),
+    "claim": (attempt.TurnActivities, "_claim_and_work"),
+    "locks": (limits, "matching"),
+    "commit": (model_calls, "_add_to_totals"),
 }
-module, name = POINTS[os.environ["FREEZE_AT"]]
-original = getattr(module, name)
+owner, name = POINTS[os.environ["FREEZE_AT"]]
+original = getattr(owner, name)
 
 
-async def frozen_first(*arguments, **named):
-    setattr(module, name, original)
+def frozen_first(*arguments, **named):
+    setattr(owner, name, original)
     os.kill(os.getpid(), signal.SIGSTOP)
-    return await original(*arguments, **named)
+    return original(*arguments, **named)
 
 
-setattr(module, name, frozen_first)
+setattr(owner, name, frozen_first)
 main()

@@ -3,8 +3,8 @@
 import asyncio
 import sys
 
-from turngate.testing.processes import Process
-from turngate.testing.stack import answers, free_port
+from turngate.devstack.processes import Process
+from turngate.devstack.stack import answers, free_port
 
 from .deployment import TESTS, clean_environ
 

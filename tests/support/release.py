@@ -19,9 +19,9 @@ from temporalio.client import Client as TemporalClient
 from temporalio.service import RPCError
 
 from turngate.client import AsyncClient, pb
+from turngate.devstack.processes import Process
+from turngate.devstack.stack import answers, free_port
 from turngate.testing import Call, Reply, Simulator
-from turngate.testing.processes import Process
-from turngate.testing.stack import answers, free_port
 
 from .deployment import ADMIN_KEY, CRASH, TESTS, Deployment, execute, with_database
 from .packaging import ROOT

@@ -1,0 +1,1 @@
+"""Money: holds, settlement, limits and the ledger."""

@@ -1,0 +1,123 @@
+"""Limits: which of them apply to a turn, what is left of them, and who may change them."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, date, datetime, time, timedelta
+
+from ..contracts import pb
+from ..contracts.errors import Denied, Invalid, NotFound
+from ..db.changes import Draft
+from ..db.effects import WakeAccount
+from ..db.queries import limits
+from ..db.queries.limits import Limit
+from ..rules.admission import Budget
+from ..rules.funds import Funds
+from . import ledger
+
+_PERIODS = {"day": "daily ", "month": "monthly ", "": ""}
+
+
+def limit_message(limit: Limit) -> pb.Limit:
+    return pb.Limit(
+        id=limit.id,
+        scope=pb.LimitScope.Value(f"LIMIT_SCOPE_{limit.scope.upper()}"),
+        subject=limit.subject,
+        meter=pb.LimitMeter.Value(f"LIMIT_METER_{limit.meter.upper()}"),
+        period=pb.LimitPeriod.Value(f"LIMIT_PERIOD_{limit.period.upper() or 'UNSPECIFIED'}"),
+        amount=limit.amount,
+        used=limit.used,
+        held=limit.held,
+        set_by_admin=limit.set_by_admin,
+    )
+
+
+def in_force(matching: Sequence[Limit]) -> list[Limit]:
+    """A subject's own limit replaces the one for each, but an account cannot so lift the admin's."""
+
+    def replaces(own: Limit, general: Limit) -> bool:
+        is_alike = (own.scope, own.meter, own.period) == (
+            general.scope,
+            general.meter,
+            general.period,
+        )
+        return is_alike and not own.is_for_each and own.set_by_admin >= general.set_by_admin
+
+    return [
+        limit
+        for limit in matching
+        if not (limit.is_for_each and any(replaces(own, limit) for own in matching))
+    ]
+
+
+def applying(draft: Draft, funds: Funds, subjects: Mapping[str, str], day: date) -> list[Limit]:
+    if not funds.has_limits:
+        return []
+    return in_force(draft.read(limits.matching, funds.account_id, day, tuple(subjects.items())))
+
+
+def budgets(funds: Funds, applying: Sequence[Limit]) -> list[Budget]:
+    """The account's balance, and then each limit."""
+    room = funds.balance_micros + funds.credit_line_micros
+    return [
+        Budget("the account's balance", "cost", room, funds.held_micros),
+        *map(_budget, applying),
+    ]
+
+
+def _budget(limit: Limit) -> Budget:
+    next_start = {
+        "day": limit.period_start + timedelta(days=1),
+        "month": (limit.period_start + timedelta(days=31)).replace(day=1),
+    }.get(limit.period)
+    return Budget(
+        name=f"the {limit.scope}'s {_PERIODS[limit.period]}{limit.meter} limit ({limit.id})",
+        meter=limit.meter,
+        room=limit.amount - limit.used,
+        held=limit.held,
+        limit_id=limit.id,
+        resets=datetime.combine(next_start, time(), UTC) if next_start else None,
+        scope=limit.scope,
+        subject=limit.subject,
+    )
+
+
+def report_reached(draft: Draft, account_id: str, limit: Limit, turn_id: str) -> None:
+    """Once for each subject in each period, and again if the limit's amount has changed."""
+    last = draft.read(limits.last_reached, limit.id, limit.subject)
+    if last != (limit.period_start, limit.amount):
+        draft.write(limits.mark_reached(limit))
+        reached = pb.LimitReached(limit=limit_message(limit), turn_id=turn_id)
+        ledger.post(draft, account_id, pb.BillingEvent(limit_reached=reached))
+
+
+def set_ceiling(draft: Draft, account_id: str, scope: str, subject: str, micros: int) -> None:
+    """On a turn or a session that is being created."""
+    key = {"scope": scope, "subject": subject, "meter": "cost", "period": "", "set_by_admin": False}
+    draft.write(*limits.put(draft.new_id("lim"), account_id, micros, **key))
+
+
+def set_limit(draft: Draft, account_id: str, amount: int, key: Mapping[str, object]) -> None:
+    """`key` has a value for each name in `limits.KEY`."""
+    scope, subject = str(key["scope"]), str(key["subject"])
+    if is_ceiling := scope in ("turn", "session"):
+        if (root_id := draft.read(limits.root_of, account_id, scope, subject)) is None:
+            raise NotFound(scope, subject)
+        if root_id != subject:
+            raise Invalid("limit.subject", f"is a delegate's {scope}; set the ceiling on {root_id}")
+    draft.funds(account_id)
+    if is_ceiling and key["set_by_admin"]:
+        # A ceiling has one amount, so the admin's replaces the one that the caller gave.
+        draft.write(limits.delete(account_id=account_id, **{**key, "set_by_admin": False}))
+    draft.write(*limits.put(draft.new_id("lim"), account_id, amount, **key))
+    draft.after_commit(WakeAccount(account_id))
+
+
+def delete_limit(draft: Draft, account_id: str, limit_id: str, *, by_admin: bool) -> None:
+    is_admins = draft.read(limits.is_set_by_admin, account_id, limit_id)
+    if is_admins is None:
+        raise NotFound("limit", limit_id)
+    if is_admins and not by_admin:
+        raise Denied(f"limit {limit_id} was set with the admin key")
+    # An admission that holds the account's lock may be about to record that it reached the limit.
+    draft.funds(account_id)
+    draft.write(limits.delete(id=limit_id))
+    draft.after_commit(WakeAccount(account_id))

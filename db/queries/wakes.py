@@ -1,0 +1,56 @@
+"""The reconciler's bookkeeping. It writes only `turns.check_time`, which no commit depends on."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+
+from ..effects import Wake
+from ..pool import Reader
+
+WAKE_FIELDS = [field.name for field in fields(Wake)]
+WAKE_COLUMNS = ", ".join(WAKE_FIELDS)
+BATCH = 200
+
+
+async def take_due_turns(reader: Reader) -> list[tuple[Wake, bool]]:
+    """Turns whose workflows should be looked at, each with whether it has a wake to deliver.
+
+    Each is due again later: the longer it has stood still, the less often.
+    """
+    rows = await reader.fetch(
+        f"""UPDATE turns t SET check_time = now() + least(greatest(
+                (now() - progress_time) / 2, interval '3 seconds'),
+                CASE WHEN wake > wake_seen THEN interval '10 seconds' ELSE interval '5 minutes' END)
+                + CASE WHEN attempt_open THEN interval '30 seconds' ELSE interval '0' END
+            WHERE id = ANY(ARRAY(SELECT id FROM turns WHERE check_time <= now()
+                ORDER BY check_time LIMIT {BATCH} FOR NO KEY UPDATE SKIP LOCKED))
+            RETURNING {WAKE_COLUMNS}, wake > wake_seen AND NOT attempt_open AS needs_wake"""
+    )
+    return [(Wake(**{name: row[name] for name in WAKE_FIELDS}), row["needs_wake"]) for row in rows]
+
+
+async def mark_delivered(reader: Reader, wakes: Sequence[Wake]) -> None:
+    """Temporal has these, so their turns wait for a worker. Repeats would only add to its load."""
+    await reader.execute(
+        """UPDATE turns SET check_time = now()
+               + least(greatest(now() - progress_time, interval '20 seconds'), interval '5 minutes')
+           WHERE id = ANY(ARRAY(SELECT id FROM unnest($1::text[], $2::bigint[]) AS sent (id, wake)
+               JOIN turns t USING (id, wake) WHERE wake > wake_seen
+               FOR NO KEY UPDATE OF t SKIP LOCKED))""",
+        *([wake.id for wake in wakes], [wake.wake for wake in wakes]),
+    )
+
+
+async def check_now(reader: Reader, turn_id: str) -> None:
+    await reader.execute(
+        "UPDATE turns SET check_time = now() WHERE id = $1 AND check_time IS NOT NULL", turn_id
+    )
+
+
+async def vital_signs(reader: Reader) -> tuple[int, float]:
+    """The open holds, and the longest that a turn which should be moving has not."""
+    [row] = await reader.fetch(
+        """SELECT (SELECT count(*) FROM model_calls WHERE settle_time IS NULL),
+               (SELECT extract(epoch FROM now() - min(coalesce(wait_until, progress_time)))
+                FROM turns WHERE check_time IS NOT NULL AND end_time IS NULL)"""
+    )
+    return row[0], max(float(row[1] or 0), 0)

@@ -1,0 +1,1 @@
+"""The embedded stack: Postgres, Temporal and S3 as child processes."""

@@ -1,0 +1,1 @@
+"""Starting and waking turns' workflows, and all else that follows a commit."""

@@ -1,0 +1,52 @@
+"""Calling a Python function of any kind as a tool, on a worker or in the client."""
+
+import asyncio
+import contextvars
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Executor
+from functools import partial
+from typing import Any
+
+from ..contracts.history import Image, Text
+from ..rules.function_results import MAX_YIELDED, drained, result_content
+
+
+async def run_function(call: partial[Any], threads: Executor | None = None) -> list[Text | Image]:
+    """Raises only what the function raises. A plain function runs in a thread, so it may block."""
+
+    async def in_thread(function: Callable[..., Any], argument: object) -> Any:
+        in_context = partial(contextvars.copy_context().run, function, argument)
+        return await asyncio.get_running_loop().run_in_executor(threads, in_context)
+
+    value = call() if inspect.iscoroutinefunction(call) else await in_thread(_call, call)
+    while inspect.isawaitable(value):
+        value = await value
+    if isinstance(value, AsyncIterator):
+        value = await _drained_async(value)
+    if isinstance(value, Iterator):
+        value = await in_thread(drained, value)
+    if isinstance(value, str):
+        return result_content(value)
+    # Writing out a large value would hold up the event loop.
+    content: list[Text | Image] = await in_thread(result_content, value)
+    return content
+
+
+def _call(call: partial[Any]) -> Any:
+    try:
+        value = call()
+    except StopIteration as error:
+        # A future cannot hold this one, and would never resolve.
+        raise RuntimeError("StopIteration") from error
+    # A database cursor, for one, can be read only in the thread that made it.
+    return drained(value) if isinstance(value, Iterator) else value
+
+
+async def _drained_async(source: AsyncIterator[object]) -> list[object]:
+    items = []
+    async for item in source:
+        items.append(item)
+        if len(items) > MAX_YIELDED:
+            break
+    return drained(iter(items))

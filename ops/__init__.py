@@ -1,0 +1,1 @@
+"""What an operator runs against a deployment: audit, inspect and doctor."""

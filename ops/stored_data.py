@@ -1,0 +1,165 @@
+"""Checking the stored data against the promises, in one read-only snapshot."""
+
+from collections import Counter
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from ..contracts import pb
+from ..contracts.history import Step, ToolOutput
+from ..contracts.messages import FINAL_STATES
+from ..db.database import Database
+from ..db.formats import ITEM, PROGRESS
+from ..db.pool import Connection, Reader
+
+_LONG = 24 * 3600
+
+
+@dataclass(frozen=True, slots=True)
+class Breach:
+    check: str
+    subject: str
+    problem: str
+
+
+# Each query gives the subject of a breach, and what is wrong with it.
+_QUERIES = {
+    "balance": """
+        SELECT id, format('the balance is %s, and the ledger sums to %s', balance_micros, total)
+        FROM accounts, LATERAL (SELECT coalesce(sum(amount_micros), 0) AS total
+            FROM ledger WHERE account_id = accounts.id) AS l
+        WHERE balance_micros <> total""",
+    "ledger": """
+        SELECT account_id, format('event %s does not follow the one before it', sequence) FROM (
+            SELECT account_id, sequence, balance_after_micros, position, row_number() OVER w AS n,
+                sum(amount_micros) OVER w AS total, lag(position) OVER w AS before
+            FROM ledger WINDOW w AS (PARTITION BY account_id ORDER BY sequence)) AS l
+        WHERE sequence <> n OR balance_after_micros <> total OR position <= before""",
+    "holds": """
+        SELECT id, format('%s micros are held for %s calls, but %s open calls hold %s',
+            held_micros, open_calls, calls, total)
+        FROM accounts, LATERAL (SELECT count(*) AS calls, coalesce(sum(hold_micros), 0) AS total
+            FROM model_calls WHERE account_id = accounts.id AND settle_time IS NULL) AS c
+        WHERE (held_micros, open_calls) <> (total, calls)""",
+    "usage records": """
+        SELECT coalesce(c.id, l.model_call_id), CASE WHEN c.id IS NULL THEN 'it was never admitted'
+            ELSE format('it is %s, with %s usage records',
+                CASE WHEN settle_time IS NULL THEN 'open' ELSE 'settled' END, coalesce(records, 0)) END
+        FROM model_calls c FULL JOIN (SELECT model_call_id, count(*) AS records FROM ledger
+            WHERE kind = 'usage_recorded' GROUP BY 1) AS l ON l.model_call_id = c.id
+        WHERE c.id IS NULL OR coalesce(records, 0) <> (settle_time IS NOT NULL)::int""",
+    "limit totals": """
+        SELECT id, format('limits count %s micros, and the ledger has %s', counted, charged)
+        FROM accounts, LATERAL (SELECT coalesce(sum(cost), 0) AS counted
+            FROM spend WHERE account_id = accounts.id AND scope = 'account') AS s,
+        LATERAL (SELECT coalesce(-sum(amount_micros), 0) AS charged
+            FROM ledger WHERE account_id = accounts.id AND kind = 'usage_recorded') AS l
+        WHERE counted <> charged""",
+    "event sequence": """
+        SELECT id, format('%s events are stored from %s to %s', stored, deltas_pruned_through + 1,
+            last_sequence)
+        FROM sessions, LATERAL (SELECT count(*) AS stored, max(sequence) AS last FROM events
+            WHERE session_id = sessions.id AND sequence > deltas_pruned_through) AS e
+        WHERE delete_time IS NULL
+        AND (stored <> last_sequence - deltas_pruned_through OR last > last_sequence)""",
+    "queue": """
+        SELECT t.id, 'it has not ended, and is neither active nor queued in its session'
+        FROM turns t JOIN sessions s ON s.id = t.session_id
+        WHERE end_time IS NULL AND t.id IS DISTINCT FROM active_turn_id AND t.id <> ALL(queue)""",
+    "ownership": """
+        (SELECT id, format('it belongs to %s, and its session to %s', account_id, owner) FROM (
+                SELECT t.id, t.account_id, s.account_id AS owner FROM (
+                    SELECT id, account_id, root_id AS session_id FROM sessions
+                    UNION ALL SELECT id, account_id, session_id FROM turns
+                    UNION ALL SELECT id, account_id, session_id FROM actions
+                    UNION ALL SELECT id, account_id, root_session_id FROM artifacts
+                    UNION ALL SELECT id, account_id, session_id FROM model_calls
+                ) AS t JOIN sessions s ON s.id = t.session_id) AS owned
+            WHERE account_id <> owner
+            UNION ALL SELECT c.id, format('%s made it, and %s paid', c.account_id, l.account_id)
+            FROM model_calls c JOIN ledger l ON l.model_call_id = c.id
+            WHERE c.account_id <> l.account_id)""",
+    "artifact quota": """
+        SELECT id, format('%s bytes are counted, and its artifacts have %s', artifact_bytes, total)
+        FROM accounts LEFT JOIN (SELECT account_id AS id, sum(size_bytes) AS total FROM artifacts
+            WHERE state IN ('reserved', 'ready') GROUP BY 1) AS a USING (id)
+        WHERE artifact_bytes <> coalesce(total, 0)""",
+}
+
+
+async def breaches(database: Database) -> AsyncIterator[Breach]:
+    async with (
+        database.pool.acquire() as connection,
+        connection.driver.transaction(isolation="repeatable_read", readonly=True),
+    ):
+        for check, query in _QUERIES.items():
+            for subject, problem in await connection.fetch(f"{query} LIMIT 1000", timeout=_LONG):
+                yield Breach(check, subject, problem)
+        async for breach in _check_events(connection):
+            yield breach
+        async for breach in _check_history(connection):
+            yield breach
+
+
+async def _check_events(connection: Connection) -> AsyncIterator[Breach]:
+    turns = connection.driver.cursor(
+        """SELECT t.id, end_sequence, (SELECT coalesce(array_agg(ARRAY[id, generation::text]), '{}')
+                   FROM model_calls WHERE turn_id = t.id),
+               ARRAY(SELECT (sequence, generation, body) FROM events
+                   WHERE session_id = s.id AND sequence >= first_sequence AND turn_id = t.id
+                   ORDER BY sequence)
+           FROM turns t JOIN sessions s ON s.id = t.session_id WHERE delete_time IS NULL""",
+        prefetch=20,
+        timeout=_LONG,
+    )
+    async for turn_id, end_sequence, calls, events in turns:
+        admitted_in = {call_id: int(generation) for call_id, generation in calls}
+        endings, newest = [], 0
+        for sequence, generation, body in events:
+            event = pb.Event.FromString(body)
+            if event.turn_changed.state in FINAL_STATES:
+                endings.append(sequence)
+            # Whoever supersedes an attempt may keep its text, as an interrupted message.
+            said = event.message_completed
+            call_id = event.text_delta.model_call_id or event.reasoning_delta.model_call_id
+            call_id = call_id or ("" if said.interrupted else said.model_call_id)
+            if generation < newest or (call_id and admitted_in.get(call_id) != generation):
+                yield Breach("fence", turn_id, f"event {sequence} is from a superseded generation")
+            newest = max(newest, generation)
+        if endings != [end_sequence] * bool(end_sequence) or (
+            endings and endings[0] != events[-1][0]
+        ):
+            last = f"its last event is {events[-1][0] if events else 'missing'}"
+            yield Breach("one ending", turn_id, f"it ends at events {endings}, and {last}")
+
+
+async def _check_history(connection: Connection) -> AsyncIterator[Breach]:
+    rows = connection.driver.cursor(
+        """SELECT s.id, position, item, t.progress FROM sessions s
+           LEFT JOIN turns t ON t.id = s.active_turn_id JOIN history h ON h.session_id = s.id
+           WHERE delete_time IS NULL ORDER BY s.id, position""",
+        timeout=_LONG,
+    )
+    # The results that are due, by session and position.
+    due: dict[tuple[str, int], str] = {}
+    async for session_id, position, stored, progress in rows:
+        item, expected = ITEM.load(stored), due.pop((session_id, position), None)
+        if expected != (item.call_id if isinstance(item, ToolOutput) else None):
+            yield Breach("tool results", session_id, f"item {position} is out of place")
+        if isinstance(item, Step) and item.calls:
+            pending = {call.call_id for call in PROGRESS.load(progress or "{}").tools.pending}
+            for place, call in enumerate(item.calls, position + 1):
+                if call.id not in pending:
+                    due[session_id, place] = call.id
+    for session_id, count in Counter(session_id for session_id, _ in due).items():
+        yield Breach("tool results", session_id, f"{count} calls have no result")
+
+
+async def active_turns(reader: Reader, among: list[str] | None = None) -> list[str]:
+    """The turns that should have an open workflow."""
+    rows = await reader.fetch(
+        """SELECT t.id FROM sessions s JOIN turns t ON t.id = s.active_turn_id
+           WHERE end_time IS NULL AND ($1::text[] IS NULL OR t.id = ANY($1))""",
+        among,
+        timeout=_LONG,
+    )
+    return [row[0] for row in rows]

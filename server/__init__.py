@@ -1,0 +1,1 @@
+"""Wiring and running the API and worker processes."""

@@ -1,0 +1,138 @@
+"""Who is calling, and how much they may ask of this process."""
+
+import asyncio
+import hmac
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ..contracts.errors import (
+    Denied,
+    Invalid,
+    NotFound,
+    OverLimit,
+    SetupError,
+    Throttled,
+    Unauthenticated,
+)
+from ..contracts.settings import Settings
+from ..db.queries.api_keys import Tenant, authenticate
+from ..process.node import Node
+
+_SHORTEST_ADMIN_KEY = 16
+_SCOPES = {"TurnService": "turns", "BillingService": "billing"}
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    secret: str
+    # None for the admin key.
+    tenant: Tenant | None
+
+    @property
+    def is_admin(self) -> bool:
+        return self.tenant is None
+
+    @property
+    def own(self) -> Tenant:
+        if self.tenant is None:
+            raise Denied("this method needs an account's key, not the admin key")
+        return self.tenant
+
+    @property
+    def account_id(self) -> str:
+        return self.own.account_id
+
+    def require_service(self, service: str) -> None:
+        if self.tenant is None:
+            return
+        if service not in _SCOPES:
+            raise Denied("this method needs the admin key")
+        if _SCOPES[service] not in self.tenant.scopes:
+            raise Denied(f"this method needs a key with the scope `{_SCOPES[service]}`")
+
+    def scope(self, account_id: str) -> str | None:
+        """The account that a billing request is about. None is every account."""
+        if self.tenant is None:
+            return account_id or None
+        if account_id not in ("", self.tenant.account_id):
+            raise NotFound("account", account_id)
+        return self.tenant.account_id
+
+    def one_account(self, account_id: str) -> str:
+        if scope := self.scope(account_id):
+            return scope
+        raise Invalid("account_id", "is required with the admin key")
+
+
+def admin_keys(settings: Settings) -> list[str]:
+    names = ["admin_key", *["previous_admin_key"] * bool(settings.previous_admin_key)]
+    for name in names:
+        if len(settings.require(name)) < (least := _SHORTEST_ADMIN_KEY):
+            raise SetupError(f"TURNGATE_{name.upper()} needs {least} characters or more")
+    return [settings.require(name) for name in names]
+
+
+class Authenticator:
+    """Turns keys into callers, and bounds each account's rate of requests and its open streams."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._admin_keys = [key.encode() for key in admin_keys(node.settings)]
+        self._second = 0
+        self._requests: Counter[str] = Counter()
+        self._streams: Counter[str] = Counter()
+        # By secret: the look-up that is under way, and the one that follows it.
+        self._running: dict[str, asyncio.Task[Tenant | None]] = {}
+        self._queued: dict[str, asyncio.Task[Tenant | None]] = {}
+
+    async def identify(self, secret: str) -> Caller:
+        if any(hmac.compare_digest(secret.encode(), key) for key in self._admin_keys):
+            return Caller(secret, None)
+        if secret not in self._queued:
+            self._queued[secret] = self._node.database.background.spawn(
+                "look a key up", self._look_up(secret)
+            )
+        if tenant := await asyncio.shield(self._queued[secret]):
+            return Caller(secret, tenant)
+        raise Unauthenticated("the API key is unknown, has expired or has been revoked")
+
+    async def _look_up(self, secret: str) -> Tenant | None:
+        """A burst of requests shares one query, which starts after each of them has arrived."""
+        if running := self._running.get(secret):
+            await asyncio.wait([running])
+        self._running[secret] = self._queued.pop(secret)
+        try:
+            return await authenticate(self._node.pool, secret)
+        finally:
+            del self._running[secret]
+
+    async def authenticate(self, authorization: str) -> Caller:
+        scheme, _, secret = authorization.partition(" ")
+        if scheme.lower() != "bearer" or not secret:
+            raise Unauthenticated("send `authorization: Bearer <API key>`")
+        caller = await self.identify(secret.strip())
+        if (second := int(time.monotonic())) != self._second:
+            self._second = second
+            self._requests.clear()
+        if caller.tenant:
+            self._requests[caller.account_id] += 1
+            most = self._node.config.limits.requests_per_second
+            if self._requests[caller.account_id] > most:
+                raise Throttled(f"more than {most} requests a second; slow down")
+        return caller
+
+    @contextmanager
+    def streaming(self, caller: Caller) -> Iterator[None]:
+        name = caller.account_id if caller.tenant else ""
+        if self._streams[name] >= (most := self._node.config.limits.open_streams):
+            raise OverLimit(f"the account already has {most} streams open")
+        self._streams[name] += 1
+        try:
+            yield
+        finally:
+            self._streams[name] -= 1
+            if not self._streams[name]:
+                del self._streams[name]

@@ -1,0 +1,100 @@
+"""Claiming and answering a turn's pending actions."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import partial
+
+from ..contracts import limits, pb
+from ..contracts.errors import Invalid, WrongState
+from ..contracts.history import Part, Text
+from ..db.queries.actions import StoredAction, find_action
+from ..db.queries.turns import read_setup
+from ..process.node import Node
+from ..rules.sizes import tool_output_bytes
+from ..turns import actions, views
+from ..turns.actions import Answer
+from . import checks, content
+from .access import Caller
+from .idempotency import digest_of
+
+_DEFAULT_LEASE_SECONDS = 30
+_RESOLUTIONS = {
+    pb.ACTION_KIND_CALLER_TOOL: "tool_result",
+    pb.ACTION_KIND_APPROVAL: "approval",
+    pb.ACTION_KIND_QUESTION: "answer",
+}
+
+
+class Actions:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def claim_action(
+        self, request: pb.ClaimActionRequest, caller: Caller
+    ) -> pb.ClaimActionResponse:
+        checks.required(request, "action_id", "claimant")
+        checks.between("lease_seconds", request.lease_seconds, 0, limits.LEASE_SECONDS)
+        lease = timedelta(seconds=request.lease_seconds or _DEFAULT_LEASE_SECONDS)
+        stored = await find_action(self._node.pool, caller.account_id, request.action_id)
+        if stored.action.kind != pb.ACTION_KIND_CALLER_TOOL:
+            raise WrongState(
+                f"action {request.action_id} is not a caller's tool, so just answer it"
+            )
+        claim = partial(
+            actions.claim, action_id=request.action_id, claimant=request.claimant, lease=lease
+        )
+        action = await self._node.writer.change_turn(
+            stored.action.turn_id, claim, caller.account_id
+        )
+        return pb.ClaimActionResponse(action=action)
+
+    async def resolve_action(
+        self, request: pb.ResolveActionRequest, caller: Caller
+    ) -> pb.ResolveActionResponse:
+        checks.required(request, "action_id")
+        account_id = caller.account_id
+        resolved = pb.ActionResolved(resolved_by=request.resolved_by, key_id=caller.own.key_id)
+        # The same answer from someone else is a repeat, and the record keeps the first name.
+        request.ClearField("resolved_by")
+        digest = digest_of(request)
+        stored = await find_action(self._node.pool, account_id, request.action_id)
+        if request.WhichOneof("resolution") != (wanted := _RESOLUTIONS[stored.action.kind]):
+            raise Invalid(wanted, f"is required for an {pb.ActionKind.Name(stored.action.kind)}")
+        if actions.is_answered(stored, digest):
+            turn = await views.get_turn(self._node.pool, account_id, stored.action.turn_id)
+            return pb.ResolveActionResponse(turn=turn)
+        if request.HasField("approval"):
+            answer = _approval(request.approval, resolved, digest)
+        else:
+            resolved.outcome = "answered"
+            result = await self._result(request, stored, account_id)
+            answer = Answer(resolved, digest, result, request.tool_result.is_error)
+        resolve = partial(actions.resolve, action_id=request.action_id, answer=answer)
+        turn = await self._node.writer.change_turn(stored.action.turn_id, resolve, account_id)
+        return pb.ResolveActionResponse(turn=turn)
+
+    async def _result(
+        self, request: pb.ResolveActionRequest, stored: StoredAction, account_id: str
+    ) -> tuple[Part, ...]:
+        store = self._node.store(account_id, stored.root_session_id)
+        parts: Sequence[Part]
+        if request.HasField("answer"):
+            content.check_input("answer", [pb.Part(text=request.answer)])
+            if (choices := stored.action.choices) and request.answer not in choices:
+                raise Invalid("answer", f"must be one of the choices: {', '.join(choices)[:500]}")
+            parts = [Text(request.answer)]
+        else:
+            parts = await content.accept(store, "tool_result.content", request.tool_result.content)
+        terms = (await read_setup(self._node.pool, stored.action.turn_id)).terms
+        cap = tool_output_bytes(self._node.config.turns.tool_output_tokens, terms.models[0])
+        return await store.put_result(parts, cap)
+
+
+def _approval(approval: pb.Approval, resolved: pb.ActionResolved, digest: bytes) -> Answer:
+    checks.name("approval.reason", approval.reason, limits.REASON_BYTES)
+    resolved.outcome = "approved" if approval.approved else "denied"
+    resolved.reason = approval.reason
+    if approval.approved:
+        return Answer(resolved, digest, None)
+    denial = Text(f"A person denied this call: {approval.reason or 'no reason was given'}")
+    return Answer(resolved, digest, (denial,), is_error=True)

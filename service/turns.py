@@ -1,0 +1,153 @@
+"""Starting turns, and what callers do to them."""
+
+from functools import partial
+
+from ..contracts import limits, pb
+from ..contracts.errors import Invalid, WrongState
+from ..contracts.history import UserMessage
+from ..contracts.ids import new_id
+from ..contracts.turns import Priority, TurnTerms
+from ..db.queries.api_keys import Tenant
+from ..db.queries.events import log_bounds
+from ..db.queries.requests import recall
+from ..db.queries.turns import list_turns
+from ..process.node import Node
+from ..process.runtime import Runtime
+from ..rules import pricing
+from ..rules.terms import terms_for
+from ..turns import control, views
+from . import checks, content, paging
+from .access import Caller
+from .agents import check_access, check_schemas, model_choices
+from .idempotency import once, request_key
+
+_PRIORITIES: dict[int, Priority] = {pb.INPUT_PRIORITY_NOW: "now", pb.INPUT_PRIORITY_LATER: "later"}
+
+
+def _terms(
+    runtime: Runtime, tenant: Tenant, output_schema_json: str, agent: pb.Agent, wants_title: bool
+) -> TurnTerms:
+    """What a turn of this agent would be accepted with now. Refuses one that could not run."""
+    check_access(runtime, tenant.access, agent)
+    title_model = (runtime.config.title_model or "") if wants_title else None
+    if title_model and not tenant.access.allows_model(runtime.config, title_model):
+        title_model = ""
+    try:
+        terms = terms_for(
+            agent, runtime.catalog.find, tenant.markup_percent, output_schema_json, title_model
+        )
+    except LookupError as error:
+        choices = model_choices(runtime, tenant.access)
+        raise WrongState(f"the session's agent cannot run: {error}{choices}") from None
+    if not tenant.has_funds and not pricing.is_free(terms.models[0].tariff):
+        raise WrongState(f"account {tenant.account_id!r} has no credit to pay with")
+    return terms
+
+
+class Turns:
+    def __init__(self, node: Node) -> None:
+        self._node, self._pool, self._writer = node, node.pool, node.writer
+
+    async def start_turn(
+        self, request: pb.StartTurnRequest, caller: Caller
+    ) -> pb.StartTurnResponse:
+        _check_start(request)
+        account_id, session_id = caller.account_id, request.session_id
+        key, started = request_key(account_id, request.request_id, request), None
+        if content.needs_storing(request.input) or request.output_schema_json:
+            # Nothing is checked or uploaded for a repeat, or for a session that is not the caller's.
+            started = await recall(self._pool, key)
+            await log_bounds(self._pool, account_id, session_id)
+        if started is None:
+            await check_schemas({"output_schema_json": request.output_schema_json})
+            parts = await content.accept(
+                self._node.store(account_id, session_id), "input", request.input
+            )
+            new = control.NewInput(
+                UserMessage(parts, new_id("in"), request.user),
+                request.if_busy,
+                _PRIORITIES.get(request.priority, "next"),
+                request.max_cost_micros if request.HasField("max_cost_micros") else None,
+            )
+            terms = partial(_terms, self._node.runtime, caller.own, request.output_schema_json)
+            most = self._node.config.limits.queued_turns
+            started = await once(
+                self._writer,
+                key,
+                lambda draft: control.start_turn(draft.session(session_id), new, terms, most),
+                session_id,
+            )
+        return pb.StartTurnResponse(
+            turn=await views.get_turn(self._pool, account_id, started["turn_id"]),
+            input_id=started["input_id"],
+            after_sequence=started["after_sequence"],
+        )
+
+    async def compact_session(
+        self, request: pb.CompactSessionRequest, caller: Caller
+    ) -> pb.CompactSessionResponse:
+        checks.required(request, "session_id")
+        session_id, terms = request.session_id, partial(_terms, self._node.runtime, caller.own, "")
+        asked = await once(
+            self._writer,
+            request_key(caller.account_id, request.request_id, request),
+            lambda draft: control.request_compaction(draft.session(session_id), terms),
+            session_id,
+        )
+        turn = await views.get_turn(self._pool, caller.account_id, asked["turn_id"])
+        return pb.CompactSessionResponse(turn=turn)
+
+    async def get_turn(self, request: pb.GetTurnRequest, caller: Caller) -> pb.GetTurnResponse:
+        checks.required(request, "turn_id")
+        turn = await views.get_turn(self._pool, caller.account_id, request.turn_id)
+        return pb.GetTurnResponse(turn=turn)
+
+    async def list_turns(
+        self, request: pb.ListTurnsRequest, caller: Caller
+    ) -> pb.ListTurnsResponse:
+        checks.required(request, "session_id")
+        pool, scope = self._pool, f"turns {request.session_id}"
+        size = paging.page_size(request.page_size)
+        after = paging.position(scope, request.page_token, 0)
+        await log_bounds(pool, caller.account_id, request.session_id)
+        rows, has_next = await list_turns(pool, caller.account_id, request.session_id, after, size)
+        found = [(row.first_sequence, await views.with_actions(pool, row)) for row in rows]
+        page, token = paging.page(scope, found, size, has_next)
+        return pb.ListTurnsResponse(turns=page, next_page_token=token)
+
+    async def cancel_turn(
+        self, request: pb.CancelTurnRequest, caller: Caller
+    ) -> pb.CancelTurnResponse:
+        checks.required(request, "turn_id")
+        cancel = partial(control.cancel_turn, reason=request.reason)
+        turn = await self._writer.change_turn(request.turn_id, cancel, caller.account_id)
+        return pb.CancelTurnResponse(turn=turn)
+
+    async def pause_turn(
+        self, request: pb.PauseTurnRequest, caller: Caller
+    ) -> pb.PauseTurnResponse:
+        checks.required(request, "turn_id")
+        pause = partial(control.pause_turn, seconds=self._node.config.turns.pause_seconds)
+        turn = await self._writer.change_turn(request.turn_id, pause, caller.account_id)
+        return pb.PauseTurnResponse(turn=turn)
+
+    async def resume_turn(
+        self, request: pb.ResumeTurnRequest, caller: Caller
+    ) -> pb.ResumeTurnResponse:
+        checks.required(request, "turn_id")
+        turn = await self._writer.change_turn(
+            request.turn_id, control.resume_turn, caller.account_id
+        )
+        return pb.ResumeTurnResponse(turn=turn)
+
+
+def _check_start(request: pb.StartTurnRequest) -> None:
+    checks.required(request, "session_id")
+    content.check_input("input", request.input)
+    checks.between("max_cost_micros", request.max_cost_micros, 0, limits.MICROS)
+    if request.if_busy != pb.IF_BUSY_STEER:
+        if request.priority:
+            raise Invalid("priority", "needs IF_BUSY_STEER")
+    elif request.output_schema_json or request.HasField("max_cost_micros"):
+        field = "output_schema_json" if request.output_schema_json else "max_cost_micros"
+        raise Invalid(field, "cannot go with IF_BUSY_STEER, which may join a turn that has its own")

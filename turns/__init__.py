@@ -1,0 +1,1 @@
+"""The life of sessions and turns. Start at `drafts` and `writer`."""

@@ -1,0 +1,80 @@
+"""Creating, changing and deleting sessions, and giving them titles."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import timedelta
+
+from ..billing import admission
+from ..billing.admission import Admitted, ProposedCall
+from ..billing.limits import set_ceiling
+from ..billing.settlement import CallOutcome, estimate
+from ..contracts import pb
+from ..contracts.money import Report
+from ..db.queries import model_calls, sessions
+from ..db.queries.requests import Result
+from ..db.rows import SessionRow
+from .drafts import SessionDraft, TreeDraft, TurnDraft
+from .endings import cancel_all
+from .model_calls import close_call, find_open_call
+
+
+def create(draft: TreeDraft, account_id: str, new: pb.CreateSessionRequest) -> Result:
+    session_id = draft.new_id("ses")
+    row = SessionRow(session_id, account_id, session_id, new.workspace, idle_since=draft.now)
+    session = draft.add_session(replace(row, wants_title=new.generate_title and not new.title))
+    session.columns |= sessions.columns_of(new)
+    if new.HasField("max_cost_micros"):
+        set_ceiling(draft, account_id, "session", session_id, new.max_cost_micros)
+    return {"session_id": session_id}
+
+
+def update(session: SessionDraft, change: Callable[[pb.Session], None]) -> pb.Session:
+    changed = copy.copy(
+        session.draft.read(sessions.get_session, session.row.account_id, session.id)
+    )
+    change(changed)
+    session.row = replace(session.row, wants_title=session.row.wants_title and not changed.title)
+    session.columns |= sessions.columns_of(changed)
+    return changed
+
+
+def hide(session: SessionDraft, idle_for: timedelta | None = None) -> bool:
+    """Cancel a session's turns and hide it with its delegates, so that it can be purged.
+
+    Returns False for a delegate's session, or one that has not been idle for as long as asked.
+    """
+    draft, row = session.draft, session.row
+    is_idle = not idle_for or (row.idle_since and row.idle_since < draft.now - idle_for)
+    if row.root_id != row.id or not is_idle:
+        return False
+    session.row = replace(row, delete_time=draft.now)
+    open_calls = draft.read(model_calls.open_in_tree, row.account_id, row.id)
+    cancel_all(draft, [*filter(None, (row.active_turn_id, *row.queue))], "its session was deleted")
+    # A title's call is not its turn's own, so no cancel has settled it.
+    for call in (call for call in open_calls if call.terms.purpose == "title"):
+        close_call(draft.turn(call.turn_id), call, "cut", estimate(call, 0))
+    draft.write(sessions.hide_delegates(row.id))
+    return True
+
+
+def admit_title(turn: TurnDraft, call: ProposedCall) -> Admitted | None:
+    """A session gets one try at a title, in the first turn that has room for it."""
+    session = turn.session
+    if session.row.wants_title:
+        verdict = admission.admit(turn.draft, turn.row, session.row, call, is_aside=True)
+        if isinstance(verdict, Admitted):
+            session.row = replace(session.row, wants_title=False)
+            return verdict
+    return None
+
+
+def end_title(
+    turn: TurnDraft, call_id: str, outcome: CallOutcome, report: Report, title: str
+) -> None:
+    """Settle a title's call if it is open, and set the title unless the caller has set one."""
+    if call := find_open_call(turn, call_id):
+        close_call(turn, call, outcome, report)
+        if title and not turn.draft.read(sessions.read_title, call.session_id):
+            turn.session.columns["title"] = title
+            turn.session.emit(pb.Event(title_generated=pb.TitleGenerated(title=title)))

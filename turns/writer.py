@@ -1,0 +1,90 @@
+"""The one way to write: decide on a snapshot, commit, and publish the effects."""
+
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from ..contracts import telemetry
+from ..contracts.errors import Outage
+from ..db.commit import Committed, commit
+from ..db.database import Database
+from ..db.fence import Fence
+from ..db.pool import Connection
+from ..db.snapshots import Snapshot, lock_nothing, lock_session, lock_turn
+from ..dispatch.dispatcher import Dispatcher
+from .drafts import Decided, SessionDraft, TreeDraft, TurnDraft, Undecided, decide
+
+T = TypeVar("T")
+Lock = Callable[[Connection], Awaitable[Snapshot]]
+
+
+class InDoubt(Outage):
+    """The connection was lost during a commit, which may or may not have happened."""
+
+    def __init__(self, outage: Outage, decided: Decided[Any]) -> None:
+        super().__init__(*outage.args)
+        self.decided = decided
+
+
+@contextmanager
+def _in_doubt(decided: Decided[Any]) -> Iterator[None]:
+    try:
+        yield
+    except Outage as outage:
+        raise InDoubt(outage, decided) from outage
+
+
+class Writer:
+    def __init__(self, database: Database, dispatcher: Dispatcher) -> None:
+        self.database = database
+        self.dispatcher = dispatcher
+
+    async def apply(
+        self,
+        decision: Callable[[TreeDraft], T],
+        lock: Lock = lock_nothing,
+        cached: Snapshot | None = None,
+        fence: Fence | None = None,
+    ) -> Decided[T]:
+        """With a `cached` snapshot, a write usually takes one round trip, and no lock waits for us.
+
+        If that snapshot is out of date or lacks a fact, the same decision is made under locks.
+        """
+        if cached and isinstance(decided := decide(cached, decision), Decided):
+            with _in_doubt(decided):
+                outcome = await commit(self.database.pool, cached, decided.changes, fence)
+            if isinstance(outcome, Committed):
+                return self._publish(decided, outcome)
+            telemetry.conflicts.add(1)
+        with ExitStack() as committing:
+            async with self.database.begin() as connection:
+                snapshot = await lock(connection)
+                while isinstance(decided := decide(snapshot, decision), Undecided):
+                    facts = {r: await r.query(connection, *r.arguments) for r in decided.reads}
+                    snapshot = replace(snapshot, facts={**snapshot.facts, **facts})
+                outcome = await commit(connection, snapshot, decided.changes, fence)
+                assert isinstance(outcome, Committed), "rows have changed under their locks"
+                committing.enter_context(_in_doubt(decided))
+        return self._publish(decided, outcome)
+
+    def _publish(self, decided: Decided[T], committed: Committed) -> Decided[T]:
+        self.dispatcher.publish(decided.changes.effects)
+        return replace(
+            decided, after=replace(decided.after, now=committed.time, monotonic=time.monotonic())
+        )
+
+    async def change_turn(
+        self, turn_id: str, decision: Callable[[TurnDraft], T], account_id: str | None = None
+    ) -> T:
+        """With an account, the turn must be one that the account can see."""
+        lock = partial(lock_turn, turn_id=turn_id, account_id=account_id)
+        return (await self.apply(lambda draft: decision(draft.turn(turn_id)), lock)).result
+
+    async def change_session(
+        self, session_id: str, decision: Callable[[SessionDraft], T], account_id: str | None = None
+    ) -> T:
+        lock = partial(lock_session, session_id=session_id, account_id=account_id)
+        return (await self.apply(lambda draft: decision(draft.session(session_id)), lock)).result

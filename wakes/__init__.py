@@ -1,1 +1,0 @@
-"""The link to Temporal: connecting, registering, and waking turns' workflows."""
