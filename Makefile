@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint stubs docs chaos bench installs
+.PHONY: demo test test-unit lint stubs docs chaos bench installs
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model "$(MODEL)") $(if $(CONFIG),--config "$(CONFIG)")
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n 3 --dist worksteal
+
+test-unit: $(INSTALLED)
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/unit
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -28,7 +31,7 @@ installs: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 tests/installs.py
 
 chaos: $(INSTALLED)
-	$(BIN)/pytest -q -s tests/test_chaos.py --patience 14400 -o faulthandler_timeout=0 \
+	$(BIN)/pytest -q -s tests/faults/test_chaos.py --patience 14400 -o faulthandler_timeout=0 \
 		--chaos-seed $(or $(SEED),1) --chaos-turns $(or $(TURNS),2000)
 
 bench: $(INSTALLED)

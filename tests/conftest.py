@@ -143,6 +143,20 @@ async def app(deploy):
     return await deploy()
 
 
+@pytest.fixture(scope="module")
+async def shared_deployment(stack, tmp_path_factory):
+    deployment = Deployment(stack, tmp_path_factory.mktemp("shared"))
+    yield await deployment.start()
+    await deployment.close()
+
+
+@pytest.fixture
+async def tenant(shared_deployment, logs):
+    """Like `app`, for a test that needs only an account of its own. It starts much sooner."""
+    async with shared_deployment.tenant() as tenant:
+        yield tenant
+
+
 @pytest.fixture
 async def deploy_alone(tmp_path, logs):
     """For a test that crashes the stack's own services."""

@@ -1,6 +1,7 @@
 """A Turngate of a test's own on the shared stack: a database, a task queue and a simulated model."""
 
 import asyncio
+import copy
 import json
 import os
 import re
@@ -80,6 +81,9 @@ class Deployment:
         self.name = f"test_{secrets.token_hex(6)}"
         self.config_file = folder / "turngate.toml"
         self.processes = []
+        self.account_id = "acme"
+        # Of the billing feed. Empty for every account's.
+        self._billed = ""
         self.allows_breaches = False
         self._cleanup = AsyncExitStack()
 
@@ -112,6 +116,32 @@ class Deployment:
         self.env["TURNGATE_API_KEY"] = self.client.key
         return self
 
+    @asynccontextmanager
+    async def tenant(self):
+        """This deployment as a new account sees it, with a fresh script for the model."""
+        tenant = copy.copy(self)
+        tenant.account_id = tenant._billed = f"tenant-{secrets.token_hex(4)}"
+        tenant._cleanup = AsyncExitStack()
+        tenant.client = await tenant.new_account(tenant.account_id, 100 * DOLLAR)
+        self.sim.reset()
+        tenant._cleanup.push_async_callback(tenant._leave)
+        try:
+            yield tenant
+        finally:
+            await tenant.close()
+
+    async def _leave(self):
+        """No turn of one test may go on to take a reply from the next one's script."""
+        for session in await self.client.list_all(
+            self.client.turns.ListSessions, pb.ListSessionsRequest(), "sessions"
+        ):
+            await self.call("DeleteSession", session_id=session.id)
+
+        async def is_quiet():
+            return not await self.sql("SELECT FROM turns WHERE attempt_open")
+
+        await until(is_quiet)
+
     def configure(self, **changes):
         self.config = merged(self.config, changes)
         self.config_file.write_text("".join(f"{k} = {toml(v)}\n" for k, v in self.config.items()))
@@ -143,7 +173,8 @@ class Deployment:
             await self.grant(micros, account_id)
         return self.connect((await self.as_admin("CreateApiKey", account_id=account_id)).secret)
 
-    async def grant(self, micros, account_id="acme"):
+    async def grant(self, micros, account_id=None):
+        account_id = account_id or self.account_id
         await self.as_admin("GrantCredit", account_id=account_id, amount_micros=micros)
 
     async def call(self, rpc, client=None, /, **fields):
@@ -188,7 +219,7 @@ class Deployment:
         return [getattr(e, kind) for e in events if e.HasField(kind)] if kind else events
 
     async def billing(self, kind=None, account_id=""):
-        events, cursor = [], ""
+        events, cursor, account_id = [], "", account_id or self._billed
         while (
             page := await self.as_admin(
                 "ListBillingEvents", account_id=account_id, cursor=cursor, page_size=500
@@ -201,7 +232,8 @@ class Deployment:
     async def usage(self):
         return await self.billing("usage_recorded")
 
-    async def account(self, account_id="acme"):
+    async def account(self, account_id=None):
+        account_id = account_id or self.account_id
         return (await self.as_admin("GetAccount", account_id=account_id)).account
 
     async def sql(self, query, *values):

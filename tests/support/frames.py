@@ -48,3 +48,10 @@ def response(*items, usage=None, **fields):
         frames.append(event("output_item.done", item=item, output_index=index))
     usage = {"input_tokens": 100, "output_tokens": 10} | (usage or {})
     return [*frames, event("completed", response={"output": items, "usage": usage, **fields})]
+
+
+SEARCH = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "it"}}
+CODE = {"type": "server_tool_use", "id": "c", "name": "code_execution", "input": {"code": "f()"}}
+CALLER = {"type": "code_execution_20260120", "tool_id": "c"}
+CALL = {"type": "tool_use", "id": "t", "name": "lookup", "input": {"key": "a"}}
+FUNCTION = {"type": "function_call", "call_id": "c", "name": "lookup", "arguments": '{"key": "a"}'}
