@@ -1,1 +1,1 @@
-"""Attempts and upkeep."""
+"""Attempts and upkeep: the I/O around the decisions in `turns`. Start at `attempt`."""

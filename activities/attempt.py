@@ -17,7 +17,7 @@ from ..contracts.history import Entry
 from ..contracts.temporal import AttemptArgs, Outcome
 from ..contracts.turns import State, TurnSetup
 from ..db.fence import Fence
-from ..db.queries import turns, wakes
+from ..db.queries import reconciling, turns
 from ..db.rows import SessionRow, TurnRow
 from ..db.snapshots import lock_turn
 from ..isolation.shares import SERVICE, Share, Shares, working_for
@@ -75,7 +75,7 @@ class TurnActivities:
             if not activity.is_worker_shutdown():
                 # Its workflow has timed it out, or has been terminated.
                 with suppress(Outage):
-                    await wakes.check_now(self._node.pool, args.turn_id)
+                    await reconciling.check_now(self._node.pool, args.turn_id)
                 raise
             outcome = await self._hand_over(guard)
         except Exception as error:

@@ -8,7 +8,7 @@ from itertools import compress
 
 from ..contracts.errors import NotFound
 from ..db.effects import Wake
-from ..db.queries import actions, model_calls, wakes
+from ..db.queries import actions, model_calls, reconciling
 from ..process.node import Node
 from ..turns import repairs
 from ..turns.actions import end_lapsed_claim
@@ -23,11 +23,11 @@ async def check_workflows(node: Node) -> None:
         return is_open is not None
 
     while True:
-        due = await wakes.take_due_turns(node.pool)
+        due = await reconciling.take_due_turns(node.pool)
         answered = await asyncio.gather(*(check(*each) for each in due))
         if sent := [turn for turn, needs_wake in compress(due, answered) if needs_wake]:
-            await wakes.mark_delivered(node.pool, sent)
-        if len(due) < wakes.BATCH or not all(answered):
+            await reconciling.mark_delivered(node.pool, sent)
+        if len(due) < reconciling.BATCH or not all(answered):
             return
 
 

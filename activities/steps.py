@@ -91,7 +91,7 @@ class Stepper:
         wraps_up = so_far.count >= turn.setup.terms.max_steps and not so_far.wrapping_up
         if so_far.guidance or known != state or wraps_up or verdicts.guidance or verdicts.stop:
             give = partial(steps.give_guidance, texts=texts, known=known, wraps_up=wraps_up)
-            await turn.write("notes", verdicts.apply, give)
+            await turn.write("guidance", verdicts.apply, give)
 
     async def _stream(self, call: LiveCall, stream: DeltaStream, verdicts: Verdicts) -> None:
         hooks = self.runtime.hooks

@@ -5,7 +5,7 @@ from datetime import timedelta
 from functools import partial
 
 from ..contracts import telemetry
-from ..db.queries import feed, wakes, workers
+from ..db.queries import feed, reconciling, workers
 from ..db.queries.sinks import sink_status
 from ..isolation.background import Background
 from ..process.node import Node
@@ -60,7 +60,7 @@ class Upkeep:
         node = self._node
         for topic in feed.TABLES:
             await feed.stamp(node.database, topic)
-        holds, stalled_seconds = await wakes.vital_signs(node.pool)
+        holds, stalled_seconds = await reconciling.vital_signs(node.pool)
         telemetry.open_holds.set(holds)
         telemetry.stalled_age.set(stalled_seconds)
         for name, sink in node.config.sinks.items():

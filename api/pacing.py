@@ -37,7 +37,7 @@ class Pacer:
         self._burst: asyncio.Task[None] | None = None
         self._calls_in_burst: Counter[str] = Counter()
 
-    def note_arrival(self) -> None:
+    def count_arrival(self) -> None:
         self._arrivals += 1
         self._burst = self._burst or asyncio.create_task(self._watch_burst())
 

@@ -3,7 +3,7 @@
 from ..contracts import limits, pb
 from ..contracts.errors import Invalid, NotFound, WrongState
 from ..db.changes import Draft
-from ..db.effects import Notify, WakeAccount
+from ..db.effects import Notify, WakeLines
 from ..db.notifications import EVENTS
 from ..db.queries import ledger
 from ..db.queries.feed import ALL_ACCOUNTS
@@ -41,14 +41,14 @@ def report_shortage(draft: Draft, account_id: str) -> None:
 
 def move_money(draft: Draft, account_id: str, event: pb.BillingEvent, amount_micros: int) -> None:
     """A grant, an adjustment or a refund."""
-    account = draft.funds(account_id)
+    account = draft.lock_account(account_id)
     if account.free_micros + amount_micros < 0:
         raise WrongState(f"the account has only {account.free_micros} micros free")
     if account.balance_micros + amount_micros > 10 * limits.MICROS:
         raise Invalid("amount_micros", f"would take the balance past {10 * limits.MICROS}")
     post(draft, account_id, event, amount_micros)
     if amount_micros > 0:
-        draft.after_commit(WakeAccount(account_id))
+        draft.after_commit(WakeLines(account_id))
 
 
 def grant(draft: Draft, account_id: str, amount_micros: int, request_id: str) -> None:
@@ -58,8 +58,7 @@ def grant(draft: Draft, account_id: str, amount_micros: int, request_id: str) ->
 
 def refund(draft: Draft, request: pb.RefundChargeRequest) -> None:
     """Without an amount, all that is left of the call's charge."""
-    # Refunds are counted under the account's lock.
-    draft.funds(request.account_id)
+    draft.lock_account(request.account_id)
     left = draft.read(ledger.refundable, request.account_id, request.model_call_id)
     if left is None:
         raise NotFound("model call", request.model_call_id)

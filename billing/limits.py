@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime, time, timedelta
 from ..contracts import pb
 from ..contracts.errors import Denied, Invalid, NotFound
 from ..db.changes import Draft
-from ..db.effects import WakeAccount
+from ..db.effects import WakeLines
 from ..db.queries import limits
 from ..db.queries.limits import Limit
 from ..rules.admission import Budget
@@ -103,21 +103,20 @@ def set_limit(draft: Draft, account_id: str, amount: int, key: Mapping[str, obje
             raise NotFound(scope, subject)
         if root_id != subject:
             raise Invalid("limit.subject", f"is a delegate's {scope}; set the ceiling on {root_id}")
-    draft.funds(account_id)
+    draft.lock_account(account_id)
     if is_ceiling and key["set_by_admin"]:
         # A ceiling has one amount, so the admin's replaces the one that the caller gave.
         draft.write(limits.delete(account_id=account_id, **{**key, "set_by_admin": False}))
     draft.write(*limits.put(draft.new_id("lim"), account_id, amount, **key))
-    draft.after_commit(WakeAccount(account_id))
+    draft.after_commit(WakeLines(account_id))
 
 
 def delete_limit(draft: Draft, account_id: str, limit_id: str, *, by_admin: bool) -> None:
+    draft.lock_account(account_id)
     is_admins = draft.read(limits.is_set_by_admin, account_id, limit_id)
     if is_admins is None:
         raise NotFound("limit", limit_id)
     if is_admins and not by_admin:
         raise Denied(f"limit {limit_id} was set with the admin key")
-    # An admission that holds the account's lock may be about to record that it reached the limit.
-    draft.funds(account_id)
     draft.write(limits.delete(id=limit_id))
-    draft.after_commit(WakeAccount(account_id))
+    draft.after_commit(WakeLines(account_id))

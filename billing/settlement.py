@@ -78,7 +78,7 @@ def settle(draft: Draft, call: ModelCall, outcome: CallOutcome, report: Report) 
 def correct(draft: Draft, call: ModelCall, report: Report) -> None:
     """Record the provider's figures for a call, if someone has settled it by estimate."""
     # Under the account's lock, only one of two such decisions finds the call uncorrected.
-    draft.funds(call.account_id)
+    draft.lock_account(call.account_id)
     if draft.read(model_calls.awaits_correction, call.id):
         correction = pb.UsageCorrected(
             model_call_id=call.id,

@@ -106,7 +106,7 @@ class _Conversation:
 
     async def _approve(self, action: pb.Action) -> pb.Approval:
         call = action.call
-        self.printer.note(f"{action.prompt} {call.name} {call.arguments_json}", "yellow")
+        self.printer.remark(f"{action.prompt} {call.name} {call.arguments_json}", "yellow")
         self.printer.prompt("Allow it? [y/N] ")
         is_approved = (await self.keyboard.read() or "").lower() in ("y", "yes")
         return pb.Approval(
@@ -184,7 +184,7 @@ class _Conversation:
         try:
             return await start
         except TurngateError as error:
-            self.printer.note(str(error), "red")
+            self.printer.remark(str(error), "red")
             return None
 
     async def chat(self, setup: Setup) -> None:
@@ -199,7 +199,7 @@ class _Conversation:
                 *(p for m in item.model_step.messages for p in m.content),
             ]
             if text := one_line(" ".join(part.text for part in said), 200):
-                self.printer.note(f"> {text}" if item.HasField("user_message") else text)
+                self.printer.remark(f"> {text}" if item.HasField("user_message") else text)
         if active:
             await self.follow_and_steer(session, await session.attach(active))
         while True:
@@ -208,7 +208,7 @@ class _Conversation:
                 break
             if line and (run := await self._try(session.start(line))):
                 await self.follow_and_steer(session, run)
-        self.printer.note(f"\nGo on later with: turngate chat --session {session.id}")
+        self.printer.remark(f"\nGo on later with: turngate chat --session {session.id}")
 
 
 def run(setup: Setup, prompt: str, as_json: bool) -> int:

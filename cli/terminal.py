@@ -93,18 +93,18 @@ class Printer:
     """The answer goes to standard output, and everything about it to standard error."""
 
     def __init__(self) -> None:
-        self._notes = Console(
+        self._remarks = Console(
             stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True
         )
         self._is_mid_line = False
 
-    def note(self, text: str, style: str = "dim") -> None:
+    def remark(self, text: str, style: str = "dim") -> None:
         self._end_line()
-        self._notes.print(printable(text), style=style)
+        self._remarks.print(printable(text), style=style)
 
     def prompt(self, text: str) -> None:
         self._end_line()
-        self._notes.print(printable(text), style="bold", end="")
+        self._remarks.print(printable(text), style="bold", end="")
 
     def _end_line(self) -> None:
         if self._is_mid_line:
@@ -121,14 +121,14 @@ class Printer:
         if event.HasField("message_completed"):
             self._end_line()
         if line := describe(event):
-            self.note(f"[{line}]")
+            self.remark(f"[{line}]")
         elif turn.wait_reason and turn.wait_reason != pb.WAIT_REASON_ACTION:
-            self.note(f"[{status(turn)}]")
+            self.remark(f"[{status(turn)}]")
 
     def summary(self, turn: pb.Turn) -> None:
         if turn.stop_reason != pb.STOP_REASON_ANSWERED:
-            self.note(status(turn), "red" if turn.failure.code else "yellow")
-        self.note(
+            self.remark(status(turn), "red" if turn.failure.code else "yellow")
+        self.remark(
             f"{tokens(turn.usage)}, {dollars(turn.charged_micros)}, session {turn.session_id}"
         )
-        self.note(workflow_link(turn))
+        self.remark(workflow_link(turn))

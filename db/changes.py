@@ -87,6 +87,11 @@ class Draft:
                 self._funds[account_id] = self.read(lock_funds, account_id)
         return self._funds[account_id]
 
+    def lock_account(self, account_id: str) -> Funds:
+        """Its exact funds. What is read of its ledger or limits after this stays so until the commit."""
+        self.require_locks()
+        return self.funds(account_id)
+
     def set_funds(self, funds: Funds) -> None:
         self._funds[funds.account_id] = funds
 

@@ -28,18 +28,11 @@ class Wake:
 
 
 @dataclass(frozen=True, slots=True)
-class WakeAccount:
-    """Wake all of an account's turns that wait for money, because there is more of it."""
-
-    account_id: str
-
-
-@dataclass(frozen=True, slots=True)
 class WakeLines:
-    """Wake the next turns in these lines of an account, because holds have come back."""
+    """Wake the next turns in these lines of an account, or without any, all that wait for money."""
 
     account_id: str
-    lines: Sequence[str]
+    lines: Sequence[str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,4 +51,4 @@ class Measure:
     amount: float = 1
 
 
-Effect = Notify | Wake | WakeAccount | WakeLines | WakeProvider | Measure
+Effect = Notify | Wake | WakeLines | WakeProvider | Measure

@@ -1,9 +1,10 @@
 """The connections to Postgres: each account gets only its share, and a lost one is an `Outage`."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeAlias
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
 
 import asyncpg
 from asyncpg import Record
@@ -26,11 +27,11 @@ UNAVAILABLE = (
 )
 
 
-class Reader:
+class Reader(ABC):
     """The ways to run a query, on a connection or on the pool."""
 
-    async def _run(self, method: str, query: str, values: Any, timeout: float | None) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    async def _run(self, method: str, query: str, values: Any, timeout: float | None) -> Any: ...
 
     async def execute(self, query: str, *values: object, timeout: float | None = None) -> None:
         await self._run("execute", query, values, timeout)
@@ -49,11 +50,8 @@ class Reader:
         return await self._run("fetchval", query, values, timeout)
 
 
-Driver: TypeAlias = "asyncpg.pool.PoolConnectionProxy[Record]"
-
-
 class Connection(Reader):
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: "asyncpg.pool.PoolConnectionProxy[Record]") -> None:
         self.driver = driver
         self.is_returned = False
 
@@ -65,18 +63,24 @@ class Connection(Reader):
             # asyncpg's pool takes a connection back as soon as it closes.
             return not self.is_returned
 
-    async def _run(self, method: str, query: str, values: Any, timeout: float | None) -> Any:
+    @contextmanager
+    def naming_outages(self) -> Iterator[None]:
+        """For calls to the driver, and nothing else that could raise an OSError."""
         try:
-            return await getattr(self.driver, method)(query, *values, timeout=timeout)
+            yield
         except (*UNAVAILABLE, asyncpg.InterfaceError) as error:
             # On a connection that is still open, an InterfaceError means that we have misused it.
             if isinstance(error, UNAVAILABLE) or self.is_lost:
                 raise Outage(repr(error)) from error
             raise
 
+    async def _run(self, method: str, query: str, values: Any, timeout: float | None) -> Any:
+        with self.naming_outages():
+            return await getattr(self.driver, method)(query, *values, timeout=timeout)
+
 
 class Pool(Reader):
-    """So an account's slow queries, or its waits for its own locks, leave connections for others."""
+    """An account's slow queries, or its waits for its own locks, leave connections for the others."""
 
     def __init__(self, connections: "asyncpg.Pool[Record]") -> None:
         self._connections = connections

@@ -15,12 +15,10 @@ import sqlalchemy as sa
 
 from ..contracts.errors import NotFound
 from ..rules.funds import Funds
+from . import schema
 from .pool import Connection, Reader
 from .queries import accounts, limits, sessions
 from .rows import SESSION, TURN, SessionRow, TurnRow, subjects_of
-from .schema import accounts as account_table
-from .schema import sessions as session_table
-from .schema import turns as turn_table
 from .statements import Statement
 
 
@@ -54,23 +52,23 @@ class Snapshot:
         return self.turn, self.session
 
 
-_s, _t, _root = session_table.c, turn_table.c, session_table.alias("root")
+_s, _t, _root = schema.sessions.c, schema.turns.c, schema.sessions.alias("root")
 _now = sa.func.clock_timestamp().label("now")
 _OF_ACCOUNT = _s.account_id == sa.func.coalesce(sa.bindparam("account_id"), _s.account_id)
 # Postgres locks a query's tables in the order in which it is given them.
 SESSION_ROWS = (
     sa.select().where(_s.id == sa.bindparam("session_id"), _root.c.id == _s.root_id)
-).with_for_update(key_share=True, of=[_root, session_table])
+).with_for_update(key_share=True, of=[_root, schema.sessions])
 TURN_ROWS = (
     sa.select().where(
         _t.id == sa.bindparam("turn_id"), _s.id == _t.session_id, _root.c.id == _s.root_id
     )
-).with_for_update(key_share=True, of=[_root, session_table, turn_table])
+).with_for_update(key_share=True, of=[_root, schema.sessions, schema.turns])
 
 _LOCK_TURN = Statement(
     TURN_ROWS.add_columns(*SESSION.columns, *TURN.columns, *accounts.FUNDS, _now)
     .add_columns(limits.any_applies(_s.account_id, subjects_of(_t, _s)).label("has_limits"))
-    .where(_OF_ACCOUNT, account_table.c.id == _s.account_id)
+    .where(_OF_ACCOUNT, schema.accounts.c.id == _s.account_id)
 )
 _LOCK_SESSION = Statement(SESSION_ROWS.add_columns(*SESSION.columns, _now).where(_OF_ACCOUNT))
 _PEEK_SESSION = Statement(

@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ..db.database import Database
-from ..db.effects import Effect, Measure, Notify, Wake, WakeAccount, WakeLines, WakeProvider
+from ..db.effects import Effect, Measure, Notify, Wake, WakeLines, WakeProvider
 from ..db.queries import lines as waiting
-from ..db.queries import wakes
+from ..db.queries import reconciling
 from ..rules import lines
 from .workflows import Workflows
 
@@ -36,8 +36,6 @@ class Dispatcher:
                 case Wake() if self._workflows and self._pending[effect.account_id] < _MAX_PENDING:
                     self._pending[effect.account_id] += 1
                     spawn("wake", self._deliver(self._workflows, effect))
-                case WakeAccount(account_id):
-                    spawn("wake waiters", self._wake_account(account_id))
                 case WakeLines():
                     spawn("wake waiters", self._wake_lines(effect))
                 case WakeProvider(provider):
@@ -47,17 +45,19 @@ class Dispatcher:
         try:
             if await workflows.reach(wake, with_wake=True) is False:
                 # Its workflow has been terminated, so the reconciler must end the turn.
-                await wakes.check_now(self._database.pool, wake.id)
+                await reconciling.check_now(self._database.pool, wake.id)
         finally:
             self._pending -= Counter([wake.account_id])
 
-    async def _wake_account(self, account_id: str) -> None:
-        pool = self._database.pool
-        own = [n for n in await waiting.of_account(pool, account_id) if not lines.provider_of(n)]
-        self.publish(await waiting.wake(pool, account_id, own, None))
-
     async def _wake_lines(self, effect: WakeLines) -> None:
-        self.publish(await waiting.wake(self._database.pool, effect.account_id, effect.lines, 2))
+        pool, account_id = self._database.pool, effect.account_id
+        if effect.lines is None:
+            own = [
+                n for n in await waiting.of_account(pool, account_id) if not lines.provider_of(n)
+            ]
+            self.publish(await waiting.wake(pool, account_id, own, None))
+        else:
+            self.publish(await waiting.wake(pool, account_id, effect.lines, 2))
 
     async def _wake_for_provider(self, provider: str) -> None:
         async with self._database.begin() as connection:

@@ -34,7 +34,7 @@ printer = Printer()
 
 
 def heading(text):
-    printer.note(f"\n== {text}", "bold")
+    printer.remark(f"\n== {text}", "bold")
 
 
 def simulated(request):
@@ -89,7 +89,7 @@ async def call_tools(client, session):
                 request = pb.GetArtifactRequest(artifact_id=part.artifact.id)
                 url = (await client.call(client.turns.GetArtifact, request)).url
                 with urllib.request.urlopen(url) as response:
-                    printer.note(
+                    printer.remark(
                         f"Fetched the screenshot back from S3: {len(response.read())} bytes"
                     )
 
@@ -99,7 +99,7 @@ async def lose_a_worker(session, worker, new_worker):
     run = await session.start("What should I pack? Answer in a few sentences.")
     await follow(run, until=lambda update: len(update.text) > 30)
     worker.stop(signal.SIGKILL)
-    printer.note("[kill -9. Temporal notices when the heartbeats stop, after about 12 s.]", "red")
+    printer.remark("[kill -9. Temporal notices when the heartbeats stop, after about 12 s.]", "red")
     await new_worker()
     await follow(run)
 
@@ -125,7 +125,7 @@ async def run_out_of_budget(admin, session, grant):
     await follow(
         run, until=lambda update: update.event.turn_changed.wait_reason == pb.WAIT_REASON_BUDGET
     )
-    printer.note("[granting $1]", "green")
+    printer.remark("[granting $1]", "green")
     await grant(1_000_000)
     await follow(run)
 
@@ -158,7 +158,7 @@ def main():
         elif options.model:
             config.write_text(TOOLS)
         else:
-            printer.note(
+            printer.remark(
                 "The model is simulated. For a real one: make demo MODEL=... CONFIG=...", "yellow"
             )
             simulator = stack.enter_context(Simulator())
@@ -172,7 +172,7 @@ def main():
         environ["PYTHONPATH"] = os.pathsep.join(
             filter(None, [*map(str, paths), environ.get("PYTHONPATH")])
         )
-        printer.note("Starting Postgres, Temporal, S3 and the API...")
+        printer.remark("Starting Postgres, Temporal, S3 and the API...")
         server = stack.enter_context(
             DevServer(folder / "data", config, "--no-worker", environ=environ)
         )

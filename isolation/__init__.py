@@ -1,1 +1,1 @@
-"""What keeps one account's work from stalling another's: shares, threads and helper processes."""
+"""What keeps one account's work from stalling another's: shares, tasks, threads and processes."""

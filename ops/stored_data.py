@@ -87,17 +87,15 @@ _QUERIES = {
 
 
 async def breaches(database: Database) -> AsyncIterator[Breach]:
-    async with (
-        database.pool.acquire() as connection,
-        connection.driver.transaction(isolation="repeatable_read", readonly=True),
-    ):
-        for check, query in _QUERIES.items():
-            for subject, problem in await connection.fetch(f"{query} LIMIT 1000", timeout=_LONG):
-                yield Breach(check, subject, problem)
-        async for breach in _check_events(connection):
-            yield breach
-        async for breach in _check_history(connection):
-            yield breach
+    async with database.pool.acquire() as connection:
+        with connection.naming_outages():
+            async with connection.driver.transaction(isolation="repeatable_read", readonly=True):
+                for check, query in _QUERIES.items():
+                    for row in await connection.fetch(f"{query} LIMIT 1000", timeout=_LONG):
+                        yield Breach(check, *row)
+                for breaches_of in (_check_events, _check_history):
+                    async for breach in breaches_of(connection):
+                        yield breach
 
 
 async def _check_events(connection: Connection) -> AsyncIterator[Breach]:

@@ -9,12 +9,12 @@ from ..contracts.errors import Invalid, WrongState
 from ..contracts.history import Part, Text
 from ..db.queries.actions import StoredAction, find_action
 from ..db.queries.turns import read_setup
-from ..process.node import Node
 from ..rules.sizes import tool_output_bytes
 from ..turns import actions, views
 from ..turns.actions import Answer
 from . import checks, content
 from .access import Caller
+from .handlers import Handlers
 from .idempotency import digest_of
 
 _DEFAULT_LEASE_SECONDS = 30
@@ -25,17 +25,12 @@ _RESOLUTIONS = {
 }
 
 
-class Actions:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-
-    async def claim_action(
-        self, request: pb.ClaimActionRequest, caller: Caller
-    ) -> pb.ClaimActionResponse:
+class Actions(Handlers):
+    async def claim_action(self, request: pb.ClaimActionRequest, caller: Caller) -> pb.Action:
         checks.required(request, "action_id", "claimant")
         checks.between("lease_seconds", request.lease_seconds, 0, limits.LEASE_SECONDS)
         lease = timedelta(seconds=request.lease_seconds or _DEFAULT_LEASE_SECONDS)
-        stored = await find_action(self._node.pool, caller.account_id, request.action_id)
+        stored = await find_action(self.pool, caller.account_id, request.action_id)
         if stored.action.kind != pb.ACTION_KIND_CALLER_TOOL:
             raise WrongState(
                 f"action {request.action_id} is not a caller's tool, so just answer it"
@@ -43,26 +38,20 @@ class Actions:
         claim = partial(
             actions.claim, action_id=request.action_id, claimant=request.claimant, lease=lease
         )
-        action = await self._node.writer.change_turn(
-            stored.action.turn_id, claim, caller.account_id
-        )
-        return pb.ClaimActionResponse(action=action)
+        return await self.writer.change_turn(stored.action.turn_id, claim, caller.account_id)
 
-    async def resolve_action(
-        self, request: pb.ResolveActionRequest, caller: Caller
-    ) -> pb.ResolveActionResponse:
+    async def resolve_action(self, request: pb.ResolveActionRequest, caller: Caller) -> pb.Turn:
         checks.required(request, "action_id")
         account_id = caller.account_id
         resolved = pb.ActionResolved(resolved_by=request.resolved_by, key_id=caller.own.key_id)
         # The same answer from someone else is a repeat, and the record keeps the first name.
         request.ClearField("resolved_by")
         digest = digest_of(request)
-        stored = await find_action(self._node.pool, account_id, request.action_id)
+        stored = await find_action(self.pool, account_id, request.action_id)
         if request.WhichOneof("resolution") != (wanted := _RESOLUTIONS[stored.action.kind]):
             raise Invalid(wanted, f"is required for an {pb.ActionKind.Name(stored.action.kind)}")
         if actions.is_answered(stored, digest):
-            turn = await views.get_turn(self._node.pool, account_id, stored.action.turn_id)
-            return pb.ResolveActionResponse(turn=turn)
+            return await views.get_turn(self.pool, account_id, stored.action.turn_id)
         if request.HasField("approval"):
             answer = _approval(request.approval, resolved, digest)
         else:
@@ -70,13 +59,12 @@ class Actions:
             result = await self._result(request, stored, account_id)
             answer = Answer(resolved, digest, result, request.tool_result.is_error)
         resolve = partial(actions.resolve, action_id=request.action_id, answer=answer)
-        turn = await self._node.writer.change_turn(stored.action.turn_id, resolve, account_id)
-        return pb.ResolveActionResponse(turn=turn)
+        return await self.writer.change_turn(stored.action.turn_id, resolve, account_id)
 
     async def _result(
         self, request: pb.ResolveActionRequest, stored: StoredAction, account_id: str
     ) -> tuple[Part, ...]:
-        store = self._node.store(account_id, stored.root_session_id)
+        store = self.node.store(account_id, stored.root_session_id)
         parts: Sequence[Part]
         if request.HasField("answer"):
             content.check_input("answer", [pb.Part(text=request.answer)])
@@ -85,8 +73,8 @@ class Actions:
             parts = [Text(request.answer)]
         else:
             parts = await content.accept(store, "tool_result.content", request.tool_result.content)
-        terms = (await read_setup(self._node.pool, stored.action.turn_id)).terms
-        cap = tool_output_bytes(self._node.config.turns.tool_output_tokens, terms.models[0])
+        terms = (await read_setup(self.pool, stored.action.turn_id)).terms
+        cap = tool_output_bytes(self.node.config.turns.tool_output_tokens, terms.models[0])
         return await store.put_result(parts, cap)
 
 

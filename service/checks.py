@@ -5,7 +5,6 @@ from datetime import UTC, datetime
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
-from google.protobuf.timestamp_pb2 import Timestamp
 
 from ..contracts import limits
 from ..contracts.errors import Invalid
@@ -50,8 +49,8 @@ def between(field: str, value: float, least: float, most: float) -> None:
         raise Invalid(field, f"must be from {least} to {most}")
 
 
-def moment(field: str, timestamp: Timestamp) -> datetime:
+def moment(request: Message, field: str) -> datetime | None:
     try:
-        return timestamp.ToDatetime(UTC)
+        return getattr(request, field).ToDatetime(UTC) if request.HasField(field) else None
     except ValueError:
         raise Invalid(field, "is not a valid time") from None

@@ -1,12 +1,13 @@
 """Every operation of the API, behind the checks that no transport may leave out."""
 
 import re
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 
 from ..contracts.v1 import admin_service_pb2, billing_service_pb2, turn_service_pb2
 from ..process.node import Node
@@ -15,9 +16,10 @@ from .access import Authenticator, Caller
 from .actions import Actions
 from .admin import Admin
 from .billing import Billing
+from .paging import Page
 from .sessions import Sessions
 from .turns import Turns
-from .watching import Watching
+from .watching import Encode, Watching
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,19 +31,35 @@ class Operation:
         """A transport may ask this early, so as not to read a request that it would refuse."""
         caller.require_service(self.descriptor.containing_service.name)
 
-    def __call__(self, request: Message, caller: Caller, *encode: Callable[[Any], bytes]) -> Any:
-        """An awaitable response. A stream takes a function that encodes responses, and yields bytes."""
+    async def call(self, request: Message, caller: Caller) -> Message:
+        self._check(request, caller)
+        result, kind = await self._handle(request, caller), self.descriptor.output_type
+        if isinstance(result, Message) and result.DESCRIPTOR is kind:
+            return result
+        response = GetMessageClass(kind)
+        if result is None:
+            return response()
+        [field] = [field.name for field in kind.fields if field.message_type]
+        if isinstance(result, Page):
+            return response(**{field: result.entries, "next_page_token": result.next_token})
+        return response(**{field: result})
+
+    def stream(
+        self, request: Message, caller: Caller, encode: Encode
+    ) -> AsyncGenerator[bytes, None]:
+        self._check(request, caller)
+        responses: AsyncGenerator[bytes, None] = self._handle(request, caller, encode)
+        return responses
+
+    def _check(self, request: Message, caller: Caller) -> None:
         self.authorise(caller)
         checks.plain_fields(request)
-        return self._handle(request, caller, *encode)
 
 
 def operations(node: Node, authenticator: Authenticator) -> dict[str, Operation]:
-    """By the names of their RPCs. `StartTurn` is served by the method `start_turn`."""
-    owners = [
-        *(Sessions(node), Turns(node), Actions(node), Admin(node)),
-        *(Watching(node, authenticator), Billing(node, authenticator)),
-    ]
+    """By the names of their RPCs."""
+    groups = (Sessions, Turns, Actions, Watching, Billing, Admin)
+    owners = [group(node, authenticator) for group in groups]
     found = {}
     for module in (turn_service_pb2, billing_service_pb2, admin_service_pb2):
         [service] = module.DESCRIPTOR.services_by_name.values()

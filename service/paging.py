@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from google.protobuf.message import Message
 
@@ -13,6 +13,11 @@ from ..contracts.errors import Invalid
 M = TypeVar("M", bound=Message)
 K = TypeVar("K")
 DEFAULT_SIZE, MAX_SIZE = 50, 500
+
+
+class Page(NamedTuple, Generic[M]):
+    entries: list[M]
+    next_token: str
 
 
 def page_size(asked: int) -> int:
@@ -46,19 +51,21 @@ def _is_storable(value: Any) -> bool:
     return not any(c == "\0" or "\ud800" <= c <= "\udfff" for c in value)
 
 
-def page(
-    scope: str, found: Sequence[tuple[object, M]], size: int, has_next: bool = False
-) -> tuple[list[M], str]:
-    """From positions and messages: those that fit, and the next page's token.
+class Paging(Generic[K]):
+    """One request for a page of a list. `start` is the position before the first entry."""
 
-    More follow if `has_next` says so, or if more than `size` were found.
-    """
-    messages: list[M] = []
-    total = 0
-    for _, message in found[:size]:
-        total += message.ByteSize()
-        if messages and total > limits.PAGE_BYTES:
-            break
-        messages.append(message)
-    has_next |= len(found) > len(messages)
-    return messages, token(scope, found[len(messages) - 1][0]) if has_next else ""
+    def __init__(self, request: Any, scope: str, start: K) -> None:
+        self._scope, self.size = scope, page_size(request.page_size)
+        self.after = position(scope, request.page_token, start)
+
+    def page(self, found: Sequence[tuple[K, M]], has_next: bool = False) -> Page[M]:
+        """From entries with their positions. More follow also if more than `size` were found."""
+        entries: list[M] = []
+        total = 0
+        for _, entry in found[: self.size]:
+            total += entry.ByteSize()
+            if entries and total > limits.PAGE_BYTES:
+                break
+            entries.append(entry)
+        has_next |= len(found) > len(entries)
+        return Page(entries, token(self._scope, found[len(entries) - 1][0]) if has_next else "")

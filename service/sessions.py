@@ -16,70 +16,55 @@ from ..db.queries.events import log_bounds
 from ..db.queries.history import read_history
 from ..db.queries.requests import recall
 from ..db.queries.sessions import get_session, list_sessions
-from ..process.node import Node
 from ..rules import pricing
 from ..rules.terms import marked_up
 from ..turns import sessions
-from . import checks, paging
+from . import checks
 from .access import Caller
 from .agents import check_agent, check_schemas_of, check_session
+from .handlers import Handlers
 from .idempotency import once, request_key
+from .paging import Page, Paging
 
 _UPDATABLE = ("agent", "title", "labels", "muted_notes")
 
 
-class Sessions:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-
-    async def create_session(
-        self, request: pb.CreateSessionRequest, caller: Caller
-    ) -> pb.CreateSessionResponse:
+class Sessions(Handlers):
+    async def create_session(self, request: pb.CreateSessionRequest, caller: Caller) -> pb.Session:
         key = request_key(caller.account_id, request.request_id, request)
         try:
-            check_agent(self._node.runtime, caller.own.access, request.agent)
+            check_agent(self.node.runtime, caller.own.access, request.agent)
             check_session(request.labels, request.muted_notes)
             checks.between("max_cost_micros", request.max_cost_micros, 0, limits.MICROS)
             await check_schemas_of(request.agent)
         except Refusal:
             # A repeat gets its first result, even if the same request would now be refused.
-            if not (made := await recall(self._node.pool, key)):
+            if not (made := await recall(self.pool, key)):
                 raise
         else:
             create = partial(sessions.create, account_id=caller.account_id, new=request)
-            made = await once(self._node.writer, key, create)
-        session = await get_session(self._node.pool, caller.account_id, made["session_id"])
-        return pb.CreateSessionResponse(session=session)
+            made = await once(self.writer, key, create)
+        return await get_session(self.pool, caller.account_id, made["session_id"])
 
-    async def get_session(
-        self, request: pb.GetSessionRequest, caller: Caller
-    ) -> pb.GetSessionResponse:
+    async def get_session(self, request: pb.GetSessionRequest, caller: Caller) -> pb.Session:
         checks.required(request, "session_id")
-        session = await get_session(self._node.pool, caller.account_id, request.session_id)
-        return pb.GetSessionResponse(session=session)
+        return await get_session(self.pool, caller.account_id, request.session_id)
 
     async def list_sessions(
         self, request: pb.ListSessionsRequest, caller: Caller
-    ) -> pb.ListSessionsResponse:
-        size = paging.page_size(request.page_size)
-        before = paging.position("sessions", request.page_token, "")
+    ) -> Page[pb.Session]:
+        paging = Paging(request, "sessions", "")
         workspace = request.workspace if request.HasField("workspace") else None
         found, has_next = await list_sessions(
-            self._node.pool, caller.account_id, workspace, before, size
+            self.pool, caller.account_id, workspace, paging.after, paging.size
         )
-        page, token = paging.page("sessions", [(s.id, s) for s in found], size, has_next)
-        return pb.ListSessionsResponse(sessions=page, next_page_token=token)
+        return paging.page([(session.id, session) for session in found], has_next)
 
-    async def update_session(
-        self, request: pb.UpdateSessionRequest, caller: Caller
-    ) -> pb.UpdateSessionResponse:
+    async def update_session(self, request: pb.UpdateSessionRequest, caller: Caller) -> pb.Session:
         checks.required(request, "session_id")
         await check_schemas_of(request.agent)
         update = partial(sessions.update, change=partial(self._change, request, caller))
-        session = await self._node.writer.change_session(
-            request.session_id, update, caller.account_id
-        )
-        return pb.UpdateSessionResponse(session=session)
+        return await self.writer.change_session(request.session_id, update, caller.account_id)
 
     def _change(
         self, request: pb.UpdateSessionRequest, caller: Caller, session: pb.Session
@@ -95,46 +80,42 @@ class Sessions:
             _replace(session, request, path)
         check_session(session.labels, session.muted_notes)
         if any(path.startswith("agent") for path in paths):
-            check_agent(self._node.runtime, caller.own.access, session.agent)
+            check_agent(self.node.runtime, caller.own.access, session.agent)
 
-    async def delete_session(
-        self, request: pb.DeleteSessionRequest, caller: Caller
-    ) -> pb.DeleteSessionResponse:
+    async def delete_session(self, request: pb.DeleteSessionRequest, caller: Caller) -> None:
         checks.required(request, "session_id")
-        database = self._node.database
-        if not await self._node.writer.change_session(
+        database = self.node.database
+        if not await self.writer.change_session(
             request.session_id, sessions.hide, caller.account_id
         ):
             raise WrongState("a delegate's session is deleted with the session that it works for")
         await retention.purge(database, request.session_id)
-        database.background.spawn("delete objects", store.sweep(database, self._node.bucket))
-        return pb.DeleteSessionResponse()
+        database.background.spawn("delete objects", store.sweep(database, self.node.bucket))
 
     async def list_history(
         self, request: pb.ListHistoryRequest, caller: Caller
-    ) -> pb.ListHistoryResponse:
+    ) -> Page[pb.HistoryItem]:
         checks.required(request, "session_id")
-        pool, scope = self._node.pool, f"history {request.session_id}"
-        size = paging.page_size(request.page_size)
-        after = paging.position(scope, request.page_token, 0)
-        await log_bounds(pool, caller.account_id, request.session_id)
-        entries, has_next = await read_history(pool, request.session_id, after, size)
-        page, token = paging.page(
-            scope, [(e.position, messages.history_item(e)) for e in entries], size, has_next
+        paging = Paging(request, f"history {request.session_id}", 0)
+        await log_bounds(self.pool, caller.account_id, request.session_id)
+        found, has_next = await read_history(
+            self.pool, request.session_id, paging.after, paging.size
         )
-        hidden = {e.position for e in entries if isinstance(e.item, Guidance) and e.item.hidden}
-        shown = [item for item in page if item.position not in hidden]
-        return pb.ListHistoryResponse(items=shown, next_page_token=token)
+        items, token = paging.page(
+            [(e.position, messages.history_item(e)) for e in found], has_next
+        )
+        hidden = {e.position for e in found if isinstance(e.item, Guidance) and e.item.hidden}
+        return Page([item for item in items if item.position not in hidden], token)
 
     async def get_artifact(
         self, request: pb.GetArtifactRequest, caller: Caller
     ) -> pb.GetArtifactResponse:
         checks.required(request, "artifact_id")
-        artifact = await find_artifact(self._node.pool, caller.account_id, request.artifact_id)
+        artifact = await find_artifact(self.pool, caller.account_id, request.artifact_id)
         if artifact is None:
             raise NotFound("artifact", request.artifact_id)
         response = pb.GetArtifactResponse(artifact=messages.artifact(artifact))
-        bucket, key = self._node.bucket, key_of(caller.account_id, artifact.id)
+        bucket, key = self.node.bucket, key_of(caller.account_id, artifact.id)
         try:
             if not artifact.unavailable_reason and await bucket.exists(key):
                 response.url = await bucket.url(key)
@@ -145,8 +126,8 @@ class Sessions:
         return response
 
     async def list_models(self, _: pb.ListModelsRequest, caller: Caller) -> pb.ListModelsResponse:
-        catalog, response = self._node.runtime.catalog, pb.ListModelsResponse()
-        access, config = caller.own.access, self._node.config
+        catalog, response = self.node.runtime.catalog, pb.ListModelsResponse()
+        access, config = caller.own.access, self.node.config
         for name in dict.fromkeys(filter(None, [*catalog.names, catalog.default])):
             if not access.allows_model(config, name):
                 continue

@@ -11,15 +11,16 @@ from ..db.queries.api_keys import Tenant
 from ..db.queries.events import log_bounds
 from ..db.queries.requests import recall
 from ..db.queries.turns import list_turns
-from ..process.node import Node
 from ..process.runtime import Runtime
 from ..rules import pricing
 from ..rules.terms import terms_for
 from ..turns import control, views
-from . import checks, content, paging
+from . import checks, content
 from .access import Caller
 from .agents import check_access, check_schemas, model_choices
+from .handlers import Handlers
 from .idempotency import once, request_key
+from .paging import Page, Paging
 
 _PRIORITIES: dict[int, Priority] = {pb.INPUT_PRIORITY_NOW: "now", pb.INPUT_PRIORITY_LATER: "later"}
 
@@ -44,10 +45,7 @@ def _terms(
     return terms
 
 
-class Turns:
-    def __init__(self, node: Node) -> None:
-        self._node, self._pool, self._writer = node, node.pool, node.writer
-
+class Turns(Handlers):
     async def start_turn(
         self, request: pb.StartTurnRequest, caller: Caller
     ) -> pb.StartTurnResponse:
@@ -56,12 +54,12 @@ class Turns:
         key, started = request_key(account_id, request.request_id, request), None
         if content.needs_storing(request.input) or request.output_schema_json:
             # Nothing is checked or uploaded for a repeat, or for a session that is not the caller's.
-            started = await recall(self._pool, key)
-            await log_bounds(self._pool, account_id, session_id)
+            started = await recall(self.pool, key)
+            await log_bounds(self.pool, account_id, session_id)
         if started is None:
             await check_schemas({"output_schema_json": request.output_schema_json})
             parts = await content.accept(
-                self._node.store(account_id, session_id), "input", request.input
+                self.node.store(account_id, session_id), "input", request.input
             )
             new = control.NewInput(
                 UserMessage(parts, new_id("in"), request.user),
@@ -69,76 +67,61 @@ class Turns:
                 _PRIORITIES.get(request.priority, "next"),
                 request.max_cost_micros if request.HasField("max_cost_micros") else None,
             )
-            terms = partial(_terms, self._node.runtime, caller.own, request.output_schema_json)
-            most = self._node.config.limits.queued_turns
+            terms = partial(_terms, self.node.runtime, caller.own, request.output_schema_json)
+            most = self.node.config.limits.queued_turns
             started = await once(
-                self._writer,
+                self.writer,
                 key,
                 lambda draft: control.start_turn(draft.session(session_id), new, terms, most),
                 session_id,
             )
         return pb.StartTurnResponse(
-            turn=await views.get_turn(self._pool, account_id, started["turn_id"]),
+            turn=await views.get_turn(self.pool, account_id, started["turn_id"]),
             input_id=started["input_id"],
             after_sequence=started["after_sequence"],
         )
 
-    async def compact_session(
-        self, request: pb.CompactSessionRequest, caller: Caller
-    ) -> pb.CompactSessionResponse:
+    async def compact_session(self, request: pb.CompactSessionRequest, caller: Caller) -> pb.Turn:
         checks.required(request, "session_id")
-        session_id, terms = request.session_id, partial(_terms, self._node.runtime, caller.own, "")
+        session_id, terms = request.session_id, partial(_terms, self.node.runtime, caller.own, "")
         asked = await once(
-            self._writer,
+            self.writer,
             request_key(caller.account_id, request.request_id, request),
             lambda draft: control.request_compaction(draft.session(session_id), terms),
             session_id,
         )
-        turn = await views.get_turn(self._pool, caller.account_id, asked["turn_id"])
-        return pb.CompactSessionResponse(turn=turn)
+        return await views.get_turn(self.pool, caller.account_id, asked["turn_id"])
 
-    async def get_turn(self, request: pb.GetTurnRequest, caller: Caller) -> pb.GetTurnResponse:
+    async def get_turn(self, request: pb.GetTurnRequest, caller: Caller) -> pb.Turn:
         checks.required(request, "turn_id")
-        turn = await views.get_turn(self._pool, caller.account_id, request.turn_id)
-        return pb.GetTurnResponse(turn=turn)
+        return await views.get_turn(self.pool, caller.account_id, request.turn_id)
 
-    async def list_turns(
-        self, request: pb.ListTurnsRequest, caller: Caller
-    ) -> pb.ListTurnsResponse:
+    async def list_turns(self, request: pb.ListTurnsRequest, caller: Caller) -> Page[pb.Turn]:
         checks.required(request, "session_id")
-        pool, scope = self._pool, f"turns {request.session_id}"
-        size = paging.page_size(request.page_size)
-        after = paging.position(scope, request.page_token, 0)
-        await log_bounds(pool, caller.account_id, request.session_id)
-        rows, has_next = await list_turns(pool, caller.account_id, request.session_id, after, size)
-        found = [(row.first_sequence, await views.with_actions(pool, row)) for row in rows]
-        page, token = paging.page(scope, found, size, has_next)
-        return pb.ListTurnsResponse(turns=page, next_page_token=token)
+        paging, whose = (
+            Paging(request, f"turns {request.session_id}", 0),
+            (caller.account_id, request.session_id),
+        )
+        await log_bounds(self.pool, *whose)
+        rows, has_next = await list_turns(self.pool, *whose, paging.after, paging.size)
+        found = [(row.first_sequence, await views.with_actions(self.pool, row)) for row in rows]
+        return paging.page(found, has_next)
 
-    async def cancel_turn(
-        self, request: pb.CancelTurnRequest, caller: Caller
-    ) -> pb.CancelTurnResponse:
+    async def cancel_turn(self, request: pb.CancelTurnRequest, caller: Caller) -> pb.Turn:
         checks.required(request, "turn_id")
         cancel = partial(control.cancel_turn, reason=request.reason)
-        turn = await self._writer.change_turn(request.turn_id, cancel, caller.account_id)
-        return pb.CancelTurnResponse(turn=turn)
+        return await self.writer.change_turn(request.turn_id, cancel, caller.account_id)
 
-    async def pause_turn(
-        self, request: pb.PauseTurnRequest, caller: Caller
-    ) -> pb.PauseTurnResponse:
+    async def pause_turn(self, request: pb.PauseTurnRequest, caller: Caller) -> pb.Turn:
         checks.required(request, "turn_id")
-        pause = partial(control.pause_turn, seconds=self._node.config.turns.pause_seconds)
-        turn = await self._writer.change_turn(request.turn_id, pause, caller.account_id)
-        return pb.PauseTurnResponse(turn=turn)
+        pause = partial(control.pause_turn, seconds=self.node.config.turns.pause_seconds)
+        return await self.writer.change_turn(request.turn_id, pause, caller.account_id)
 
-    async def resume_turn(
-        self, request: pb.ResumeTurnRequest, caller: Caller
-    ) -> pb.ResumeTurnResponse:
+    async def resume_turn(self, request: pb.ResumeTurnRequest, caller: Caller) -> pb.Turn:
         checks.required(request, "turn_id")
-        turn = await self._writer.change_turn(
+        return await self.writer.change_turn(
             request.turn_id, control.resume_turn, caller.account_id
         )
-        return pb.ResumeTurnResponse(turn=turn)
 
 
 def _check_start(request: pb.StartTurnRequest) -> None:

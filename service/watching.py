@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 from google.protobuf.message import Message
 
@@ -14,9 +15,9 @@ from ..contracts.messages import FINAL_STATES
 from ..db.queries.event_pages import EventReader
 from ..db.queries.events import log_bounds
 from ..isolation.shares import Share, Shares
-from ..process.node import Node
 from . import checks
 from .access import Authenticator, Caller
+from .handlers import Handlers
 
 # How a transport writes a response. A stream that waits for its client keeps only those bytes.
 Encode = Callable[[Message], bytes]
@@ -73,9 +74,8 @@ class Follower:
 
 
 @contextmanager
-def following(
-    node: Node, authenticator: Authenticator, caller: Caller, key: str
-) -> Iterator[Follower]:
+def following(handlers: Handlers, caller: Caller, key: str) -> Iterator[Follower]:
+    authenticator, node = handlers.authenticator, handlers.node
     follower = Follower(authenticator, caller)
     with (
         authenticator.streaming(caller),
@@ -100,18 +100,17 @@ class _Watch:
     is_over: bool = False
 
 
-class Watching:
-    def __init__(self, node: Node, authenticator: Authenticator) -> None:
-        self._node = node
-        self._authenticator = authenticator
-        self._reader = EventReader(node.database)
+class Watching(Handlers):
+    @cached_property
+    def _reader(self) -> EventReader:
+        return EventReader(self.node.database)
 
     async def watch_events(
         self, request: pb.WatchEventsRequest, caller: Caller, encode: Encode
     ) -> AsyncIterator[bytes]:
         checks.required(request, "session_id")
         session_id, after = request.session_id, request.after_sequence
-        bounds = await log_bounds(self._node.pool, caller.account_id, session_id, request.turn_id)
+        bounds = await log_bounds(self.pool, caller.account_id, session_id, request.turn_id)
         if not 0 <= after <= bounds.last_sequence:
             raise Invalid("after_sequence", f"must be from 0 to {bounds.last_sequence}")
         if bounds.end_sequence and after >= bounds.end_sequence:
@@ -119,7 +118,7 @@ class Watching:
         after = max(after, (bounds.first_sequence or 1) - 1)
         pruned = bounds.deltas_pruned_through if after < bounds.deltas_pruned_through else 0
         watch = _Watch(caller.account_id, session_id, request.turn_id, after, pruned)
-        with following(self._node, self._authenticator, caller, session_id) as follower:
+        with following(self, caller, session_id) as follower:
             while not watch.is_over:
                 with await room_for_response(watch.room) as share:
                     is_due = await follower.is_keep_alive_due()
@@ -137,7 +136,7 @@ class Watching:
         last = page.events[-1].sequence if page.events else watch.after
         # A gap means that pruning or deletion has overtaken this reader.
         if (has_gap := last != watch.after + len(page.events)) or is_keep_alive_due:
-            bounds = await log_bounds(self._node.pool, watch.account_id, watch.session_id)
+            bounds = await log_bounds(self.pool, watch.account_id, watch.session_id)
             watch.pruned = bounds.deltas_pruned_through if has_gap else watch.pruned
         events = [event for event in page.events if watch.turn_id in ("", event.turn_id)]
         response = pb.WatchEventsResponse(events=events, deltas_pruned_through=watch.pruned)

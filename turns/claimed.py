@@ -113,6 +113,7 @@ class ClaimedTurn:
         self, decision: Callable[[TurnDraft], T], in_doubt: dict[int, Decided[T]]
     ) -> Decided[T]:
         def unless_done(draft: TreeDraft) -> Any:
+            """If the row shows that a try in doubt was committed, only its effects are left to do."""
             turn = draft.turn(self.id)
             if turn.row.generation == self.fence.generation and turn.row.write_id in in_doubt:
                 return draft.after_commit(*in_doubt[turn.row.write_id].changes.effects)

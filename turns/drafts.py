@@ -29,7 +29,7 @@ from ..db.changes import Changes, Draft, Unread
 from ..db.effects import Notify, Wake
 from ..db.notifications import EVENTS
 from ..db.queries import actions, events, history, sessions, turns
-from ..db.queries.wakes import WAKE_FIELDS
+from ..db.queries.reconciling import WAKE_FIELDS
 from ..db.rows import SessionRow, TurnRow
 from ..db.snapshots import Read, Snapshot, lock_session, lock_turn
 from ..rules.moves import TRANSITIONS
@@ -59,6 +59,8 @@ class _Field(Generic[T]):
 
 
 class SessionDraft:
+    """A session as the decision has changed it so far. `before` is None for a new one."""
+
     context = _Field[ContextState]("row")
 
     def __init__(self, draft: "TreeDraft", row: SessionRow, before: SessionRow | None) -> None:
@@ -81,6 +83,8 @@ class SessionDraft:
 
 
 class TurnDraft:
+    """A turn as the decision has changed it so far. Change it by assigning new frozen values."""
+
     progress = _Field[Progress]("row")
     inbox = _Field[Inbox]("progress")
     tools = _Field[Tools]("progress")
@@ -170,21 +174,16 @@ class TreeDraft(Draft):
     def changes(self) -> Changes:
         self.for_each(self.announced.values(), _emit_turn_changed)
         changed = [turn for turn in self.turns.values() if turn.row != turn.before]
+        with_changed_turns = {turn.session.id for turn in changed}
         for session in self.sessions.values():
-            if (
-                session.row != session.before
-                or session.columns
-                or any(t.session is session for t in changed)
-            ):
+            if session.row != session.before or session.columns or session.id in with_changed_turns:
                 self._write_session(session)
         # A session has one turn that runs or waits, so the one that ends is written first.
         for turn in sorted(changed, key=lambda turn: not turn.row.state.is_final):
-            row, before = turn.row, turn.before
-            self.write(
-                turns.update(row, before)
-                if isinstance(before, TurnRow)
-                else turns.insert(row, before)
-            )
+            if isinstance(turn.before, TurnRow):
+                self.write(turns.update(turn.row, turn.before))
+            else:
+                self.write(turns.insert(turn.row, turn.before))
         for row in (turn.row for turn in self.woken.values()):
             # An open attempt needs no signal: it or its successor will find the change.
             if row.wake > row.wake_seen and not row.attempt_open:

@@ -72,7 +72,7 @@ class _Method:
         return grpc.stream_stream_rpc_method_handler(self._serve)
 
     async def _serve(self, _requests: object, context: Context) -> None:
-        self._intake.pacer.note_arrival()
+        self._intake.pacer.count_arrival()
         started, code, is_stream = time.monotonic(), "OK", self._descriptor.server_streaming
         metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
         parent = telemetry.trace_of(metadata.get("traceparent", ""))
@@ -102,7 +102,7 @@ class _Method:
     async def _unary(self, caller: Caller, context: Context) -> None:
         with self._intake.place_in_line(), await self._intake.requests.take():
             async with self._intake.request(context, self._descriptor.input_type) as request:
-                response = (await self._operation(request, caller)).SerializeToString()
+                response = (await self._operation.call(request, caller)).SerializeToString()
             del request
             self._intake.pacer.count_bytes(len(response))
             await context.write(response)
@@ -113,7 +113,9 @@ class _Method:
                 # It is kept for as long as the stream lasts, and these could be of any size.
                 request.DiscardUnknownFields()
                 request = type(request).FromString(request.SerializeToString())
-                responses = self._operation(request, caller, lambda each: each.SerializeToString())
+                responses = self._operation.stream(
+                    request, caller, lambda each: each.SerializeToString()
+                )
         async with aclosing(responses):
             async for response in responses:
                 self._intake.pacer.count_bytes(len(response))

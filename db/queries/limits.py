@@ -94,7 +94,7 @@ async def list_limits(
     return [Limit(**row) for row in rows]
 
 
-async def find(
+async def find_limit(
     reader: Reader, account_id: str, day: date, key: Mapping[str, object]
 ) -> Limit | None:
     columns = ", ".join(f"l.{name}" for name in KEY)

@@ -11,7 +11,7 @@ from ..pool import Connection, Reader
 from ..rows import SESSION, TURN, SessionRow, TurnRow
 from ..schema import sessions, turns
 from ..statements import Statement
-from .wakes import WAKE_COLUMNS
+from .reconciling import WAKE_COLUMNS
 
 _t = turns.c
 _FIRST = Statement(

@@ -10,7 +10,7 @@ import pytest
 from support.tools import effects
 from support.waiting import seen, until
 from turngate.activities import reconciler
-from turngate.db.queries import wakes
+from turngate.db.queries import reconciling
 from turngate.devstack.stack import free_port
 from turngate.testing import Call, Gate, Reply, Tokens
 
@@ -169,7 +169,7 @@ async def test_an_accepted_turn_runs_although_its_api_died_without_reaching_temp
 async def test_a_wake_that_temporal_has_taken_is_not_repeated_soon(deploy):
     app = await deploy(worker=False)
     run = await (await app.session()).start("go")
-    await wakes.check_now(app.node.pool, run.turn.id)
+    await reconciling.check_now(app.node.pool, run.turn.id)
     await reconciler.check_workflows(app.node)
     [row] = await app.sql("SELECT check_time - progress_time FROM turns")
     assert row[0] >= timedelta(seconds=20)

@@ -13,7 +13,7 @@ from turngate.contracts.errors import Outage
 from turngate.contracts.history import Guidance
 from turngate.db.commit import Committed, Conflict, commit
 from turngate.db.fence import Fence
-from turngate.db.queries import wakes
+from turngate.db.queries import reconciling
 from turngate.db.snapshots import lock_turn
 from turngate.testing import Gate, Reply
 from turngate.turns.drafts import decide
@@ -78,8 +78,8 @@ async def test_only_a_real_change_counts_as_a_conflict(app, monkeypatch, by, exp
     run = await session.start("go")
     await gate.reached()
     if by == "the reconciler":
-        await wakes.check_now(app.node.pool, run.turn.id)
-        await wakes.take_due_turns(app.node.pool)
+        await reconciling.check_now(app.node.pool, run.turn.id)
+        await reconciling.take_due_turns(app.node.pool)
     else:
         await app.call("UpdateSession", session_id=session.id, title="New")
     gate.open()

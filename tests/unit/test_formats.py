@@ -32,15 +32,13 @@ STORED = {
         ["just_compacted", "missed_summary", "just_slept", "wrapping_up", "admitted"], True
     ),
     **dict.fromkeys(["has_other_user", "nudged", "loosen_sampling"], True),
-    **{
-        "steps": 1,
-        "model_index": 2,
-        "lost_attempts": 3,
-        "interruptions": 4,
-        "repairs": 5,
-        "continuations": 6,
-        "last_text": 7,
-    },
+    "steps": 1,
+    "model_index": 2,
+    "lost_attempts": 3,
+    "interruptions": 4,
+    "repairs": 5,
+    "continuations": 6,
+    "last_text": 7,
 }
 NESTED = {"retries": {"failures": 1}, "summary": {"model_index": 1}, "usage": {"input_tokens": 1}}
 

@@ -24,7 +24,7 @@ async def test_the_work_of_a_burst_comes_after_a_call_that_arrived_behind_it():
     pacer, served = Pacer(), []
 
     async def call(account):
-        pacer.note_arrival()
+        pacer.count_arrival()
         with working_for(account):
             pacer.count_call()
             await pacer.wait()
