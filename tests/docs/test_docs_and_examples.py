@@ -23,7 +23,7 @@ from turngate.testing import Call, Reply, Tokens
 
 ROOT = TESTS.parent
 EXAMPLES = ROOT / "examples"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -205,3 +205,10 @@ async def test_a_node_client_generated_from_the_protos_runs_a_turn(app, tmp_path
         "npm install --silent --no-audit --no-fund && npm run --silent generate && node turn.js hi"
     )
     assert await output_of("sh", "-c", script, env=env, cwd=folder) == "You said: hi\n"
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_that_a_guide_names_exist(page):
+    named = re.findall(r"`([\w/]+/\w+\.py)`", (ROOT / page).read_text())
+    assert named
+    assert [name for name in named if not any((home / name).exists() for home in (ROOT, TESTS))] == []

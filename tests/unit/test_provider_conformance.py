@@ -137,7 +137,7 @@ async def test_keep_alives_are_no_first_frame(wire):
 
 
 @pytest.mark.parametrize("kind", ["stall", "keep_alive"])
-async def test_silence_after_whole_calls_settles_the_step_early(wire, kind):
+async def test_silence_after_whole_calls_ends_the_step_early(wire, kind):
     wire.configure(settle_seconds=0.2)
     reply = await wire.call(Reply("So: ", CALLS[:1], fault=Fault(kind, "calls")))
     assert (len(blocks(reply, ToolCall)), reply.finish, reply.report) == (1, Finish.STOP, None)
