@@ -29,8 +29,8 @@ from ..tools.hook_runner import turn_info
 from ..tools.toolbox import open_toolbox
 from ..turns import claims, endings
 from ..turns.claimed import ClaimedTurn, Superseded, load_context
-from ..turns.drafts import Decided
 from ..turns.views import turn_message
+from ..turns.writer import Written
 from .compaction import compact
 from .guard import Guard
 from .model_calls import ModelCaller
@@ -124,7 +124,7 @@ class TurnActivities:
             await hooks.run("on_turn_end", turn_info(row, session, row.model), turn_message(row))
         return _outcome(row)
 
-    async def _work(self, claim: Decided[Work | None], guard: Guard) -> TurnRow:
+    async def _work(self, claim: Written[Work | None], guard: Guard) -> TurnRow:
         """The attempt's loop. Each write also advances the turn, and so gives it its next work."""
         node, runtime, started = self._node, self._node.runtime, time.monotonic()
         guard.doing = "loading the context"

@@ -19,7 +19,7 @@ from ..contracts.text import byte_size, well_formed
 from ..isolation import helpers
 from ..process.runtime import Runtime
 from ..rules import tools as rules
-from ..rules.schemas import parse_json, text_violation
+from ..rules.schemas import is_quick_to_check, parse_json, text_violation, violation
 from ..rules.sizes import tool_output_bytes
 from ..tools.context import ToolContext, ToolError
 from ..tools.hook_runner import Verdicts, turn_info
@@ -89,11 +89,13 @@ class ToolRunner:
         if not isinstance(arguments, dict):
             return "The arguments must be a JSON object."
         try:
-            problem = await helpers.run(
-                text_violation,
-                *(tool.spec.parameters, call.arguments),
-                cpu_seconds=limits.VALIDATION_SECONDS,
-            )
+            if is_quick_to_check(schema := tool.spec.parameters, call.arguments):
+                problem = violation(schema, arguments)
+            else:
+                seconds = limits.VALIDATION_SECONDS
+                problem = await helpers.run(
+                    text_violation, schema, call.arguments, cpu_seconds=seconds
+                )
         except TooCostly as error:
             return f"The arguments cannot be checked against the tool's schema: {error}."
         return problem and f"The arguments do not fit the tool's schema: {problem}"

@@ -2,8 +2,7 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from ..contracts.ids import id_at
 from ..rules.funds import Funds, worst_case
@@ -17,8 +16,7 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 
-@dataclass(frozen=True, slots=True)
-class Changes:
+class Changes(NamedTuple):
     writes: tuple[Write, ...]
     effects: tuple[Effect, ...]
     # The worst case that the decision took the account to be in, if it had no lock on it.

@@ -9,7 +9,7 @@ A commit is usually a single statement, so that without a transaction it takes o
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, lru_cache
 from itertools import count
@@ -106,8 +106,7 @@ def _premises(snapshot: Snapshot, changes: Changes, fence: Fence | None) -> Iter
     else:
         yield _SESSION_IS_UNCHANGED, {"session_id": session.id, **seen}
     if turn and (funds := changes.assumed_funds):
-        bounds = {field.name: getattr(funds, field.name) for field in fields(funds)}
-        yield _FUNDS_ARE_NO_WORSE, bounds | subjects_of(turn, session)
+        yield _FUNDS_ARE_NO_WORSE, funds._asdict() | subjects_of(turn, session)
     if not snapshot.is_locked:
         yield _CLOCK_IS_FRESH, {"now": snapshot.now}
 

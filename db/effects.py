@@ -1,20 +1,17 @@
 """What follows a commit. A decision only lists these, and `dispatch` carries them out."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from .notifications import Channel
 
 
-@dataclass(frozen=True, slots=True)
-class Notify:
+class Notify(NamedTuple):
     channel: Channel
     key: str
 
 
-@dataclass(frozen=True, slots=True)
-class Wake:
+class Wake(NamedTuple):
     """Start or signal a turn's workflow. The fields are columns of `turns`."""
 
     id: str
@@ -27,27 +24,24 @@ class Wake:
     wake: int
 
 
-@dataclass(frozen=True, slots=True)
-class WakeLines:
+class WakeLines(NamedTuple):
     """Wake the next turns in these lines of an account, or without any, all that wait for money."""
 
     account_id: str
     lines: Sequence[str] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class WakeProvider:
+class WakeProvider(NamedTuple):
     """Wake the next turn that waits for one of a provider's slots."""
 
     provider: str
 
 
-@dataclass(frozen=True, slots=True)
-class Measure:
+class Measure(NamedTuple):
     """`record` is a counter's `add`, or a histogram's `record`."""
 
     record: Callable[[Any, Any], None]
-    labels: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, str] | None = None
     amount: float = 1
 
 

@@ -2,8 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import asyncpg
@@ -63,20 +63,18 @@ class Connection(Reader):
             # asyncpg's pool takes a connection back as soon as it closes.
             return not self.is_returned
 
-    @contextmanager
-    def naming_outages(self) -> Iterator[None]:
-        """For calls to the driver, and nothing else that could raise an OSError."""
-        try:
-            yield
-        except (*UNAVAILABLE, asyncpg.InterfaceError) as error:
-            # On a connection that is still open, an InterfaceError means that we have misused it.
-            if isinstance(error, UNAVAILABLE) or self.is_lost:
-                raise Outage(repr(error)) from error
-            raise
+    def raise_if_outage(self, error: Exception) -> None:
+        """For an error from the driver. If the connection is open, an InterfaceError is our bug."""
+        is_lost = isinstance(error, asyncpg.InterfaceError) and self.is_lost
+        if is_lost or isinstance(error, UNAVAILABLE):
+            raise Outage(repr(error)) from error
 
     async def _run(self, method: str, query: str, values: Any, timeout: float | None) -> Any:
-        with self.naming_outages():
+        try:
             return await getattr(self.driver, method)(query, *values, timeout=timeout)
+        except Exception as error:
+            self.raise_if_outage(error)
+            raise
 
 
 class Pool(Reader):

@@ -1,9 +1,11 @@
-"""The rows of sessions and turns, as frozen values. Each field is the column of its name."""
+"""The rows of sessions and turns, as frozen values. Each field is the column of its name.
+
+They are named tuples because a step copies them dozens of times, which is slow for a dataclass.
+"""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
 from datetime import datetime
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 from asyncpg import Record
@@ -14,19 +16,18 @@ from ..contracts.turns import State, StopReason, WaitReason
 from . import schema
 from .formats import CONTEXT, PROGRESS, Json
 
-Row = TypeVar("Row")
+Row = TypeVar("Row", bound=NamedTuple)
 SCOPES = ("account", "workspace", "user", "session", "turn")
 
 
-@dataclass(frozen=True, slots=True)
-class SessionRow:
+class SessionRow(NamedTuple):
     id: str
     account_id: str
     root_id: str
     workspace: str
     delegate_name: str | None = None
     delete_time: datetime | None = None
-    context: ContextState = field(default_factory=ContextState)
+    context: ContextState = ContextState()
     # Raised by every commit that changes the session or one of its turns, but not by deltas.
     version: int = 0
     wants_title: bool = False
@@ -42,8 +43,7 @@ class SessionRow:
     idle_since: datetime | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class TurnRow:
+class TurnRow(NamedTuple):
     id: str
     account_id: str
     session_id: str
@@ -92,7 +92,7 @@ def subjects_of(turn: Any, session: Any) -> dict[str, Any]:
 
 
 class RowFormat(Generic[Row]):
-    """Moves a dataclass to and from the columns of the same names. `types` convert what is read."""
+    """Moves a row to and from the columns of the same names. `types` convert what is read."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class RowFormat(Generic[Row]):
         self._kind: Callable[..., Row] = kind
         self._json = json
         self._loaders = {name: format.load for name, format in json.items()} | types
-        self._labels = {each.name: f"{table.name}_{each.name}" for each in fields(kind)}
+        self._labels = {name: f"{table.name}_{name}" for name in kind._fields}
         self.columns = [table.c[name].label(label) for name, label in self._labels.items()]
 
     def load(self, record: Record) -> Row:
@@ -116,11 +116,12 @@ class RowFormat(Generic[Row]):
 
     def dump(self, row: Row, before: Row | None = None) -> dict[str, object]:
         """With `before`, only the columns that differ from it."""
-        values = {}
-        for name in self._labels:
-            value = getattr(row, name)
-            if before is None or ((old := getattr(before, name)) is not value and old != value):
-                values[name] = self._json[name].dump(value) if name in self._json else value
+        values = row._asdict()
+        if before:
+            pairs = zip(row._fields, row, before, strict=True)
+            values = {name: new for name, new, old in pairs if new is not old and new != old}
+        for name in self._json.keys() & values:
+            values[name] = self._json[name].dump(values[name])
         return values
 
 

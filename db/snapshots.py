@@ -42,7 +42,7 @@ class Snapshot:
     is_locked: bool = False
     facts: Mapping[Read, Any] = field(default_factory=dict)
     # This process's own clock at `now`, by which a cached snapshot's time is moved on.
-    monotonic: float = field(default_factory=time.monotonic, compare=False)
+    monotonic: float = field(default_factory=time.monotonic)
     # Ids and random numbers are derived from this, so that a decision can be repeated exactly.
     seed: bytes = field(default_factory=lambda: secrets.token_bytes(16))
 

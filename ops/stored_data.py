@@ -88,7 +88,7 @@ _QUERIES = {
 
 async def breaches(database: Database) -> AsyncIterator[Breach]:
     async with database.pool.acquire() as connection:
-        with connection.naming_outages():
+        try:
             async with connection.driver.transaction(isolation="repeatable_read", readonly=True):
                 for check, query in _QUERIES.items():
                     for row in await connection.fetch(f"{query} LIMIT 1000", timeout=_LONG):
@@ -96,6 +96,9 @@ async def breaches(database: Database) -> AsyncIterator[Breach]:
                 for breaches_of in (_check_events, _check_history):
                     async for breach in breaches_of(connection):
                         yield breach
+        except Exception as error:
+            connection.raise_if_outage(error)
+            raise
 
 
 async def _check_events(connection: Connection) -> AsyncIterator[Breach]:

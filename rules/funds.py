@@ -1,12 +1,11 @@
 """An account's money, as a decision sees it."""
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 _NO_BOUND = 2**63 - 1
 
 
-@dataclass(frozen=True, slots=True)
-class Funds:
+class Funds(NamedTuple):
     """Exact if the account's row is locked, and otherwise a worst case that the commit verifies."""
 
     account_id: str
@@ -41,8 +40,7 @@ def worst_case(seen: Funds) -> Funds:
     else:
         drop, highest = margin, threshold
     spare_calls = max(seen.max_concurrent_calls - seen.open_calls, 0) // 2
-    return replace(
-        seen,
+    return seen._replace(
         balance_micros=seen.balance_micros - drop,
         highest_balance_micros=highest,
         held_micros=seen.held_micros + margin,
@@ -51,8 +49,7 @@ def worst_case(seen: Funds) -> Funds:
 
 
 def moved(funds: Funds, amount_micros: int = 0, held_micros: int = 0, calls: int = 0) -> Funds:
-    return replace(
-        funds,
+    return funds._replace(
         balance_micros=funds.balance_micros + amount_micros,
         highest_balance_micros=funds.highest_balance_micros + amount_micros,
         held_micros=funds.held_micros + held_micros,

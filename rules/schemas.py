@@ -34,6 +34,9 @@ from .schema_drafts import Schema
 
 # From here on, floats are further apart than integers.
 _EXACT_FLOATS = 2**53
+_QUICK_BYTES = 2 * limits.KIB
+_QUICK = {"type", "properties", "required", "additionalProperties", "enum"}
+_QUICK |= {"title", "description", "default"}
 
 
 def parse_json(text: str) -> Any:
@@ -261,3 +264,9 @@ def text_violation(schema: Schema | str, text: str) -> str | None:
     except ValueError as error:
         return f"not JSON: {error}"
     return violation(json.loads(schema) if isinstance(schema, str) else schema, value)
+
+
+def is_quick_to_check(schema: Schema, text: str) -> bool:
+    """Whether both are small, and each keyword looks once at one value, as for most tools."""
+    is_small = len(text) <= _QUICK_BYTES and len(json.dumps(schema)) <= _QUICK_BYTES
+    return is_small and all(node.keys() <= _QUICK for node in schema_drafts.subschemas(schema))

@@ -1,7 +1,7 @@
 """Actions: tool calls that wait for a caller, who may claim them and answers them."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, timedelta
 
 from ..contracts import messages, pb
@@ -81,7 +81,7 @@ def _add_notice(turn: TurnDraft, kind: str, action: pb.Action, **data: object) -
 def _count_actions(turn: TurnDraft, change: int) -> None:
     """A delegate's actions also show on the turn that the caller started."""
     for shown_on in map(turn.draft.turn, dict.fromkeys((turn.id, turn.row.root_turn_id))):
-        shown_on.row = replace(shown_on.row, open_actions=shown_on.row.open_actions + change)
+        shown_on.row = shown_on.row._replace(open_actions=shown_on.row.open_actions + change)
         shown_on.announce()
 
 

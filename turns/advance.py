@@ -41,7 +41,7 @@ def advance(turn: TurnDraft) -> Work | None:
 
 def end_attempt(turn: TurnDraft, outcome: Wait | End) -> None:
     """The attempt is over, and its workflow will hear why."""
-    turn.row = replace(turn.row, attempt_open=False)
+    turn.row = turn.row._replace(attempt_open=False)
     if isinstance(outcome, End):
         end_turn(turn, outcome)
         release(turn)
@@ -53,15 +53,15 @@ def end_attempt(turn: TurnDraft, outcome: Wait | End) -> None:
 def mark_seen(turn: TurnDraft) -> None:
     """An attempt has looked at the turn, so its wakes so far need no delivery."""
     check_time = turn.now + FIRST_CHECK
-    turn.row = replace(
-        turn.row, wake_seen=turn.row.wake, check_time=check_time, progress_time=turn.now
+    turn.row = turn.row._replace(
+        wake_seen=turn.row.wake, check_time=check_time, progress_time=turn.now
     )
 
 
 def park(turn: TurnDraft, wait: Wait) -> None:
     turn.move(State.WAITING)
-    turn.row = replace(
-        turn.row, wait_reason=wait.reason, wait_until=wait.until, wait_detail=wait.detail
+    turn.row = turn.row._replace(
+        wait_reason=wait.reason, wait_until=wait.until, wait_detail=wait.detail
     )
     if wait.reason not in (WaitReason.BUDGET, WaitReason.CAPACITY):
         leave_line(turn)

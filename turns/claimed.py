@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -24,7 +23,7 @@ from ..db.snapshots import Snapshot, lock_turn
 from ..rules.moves import Work
 from .advance import advance
 from .drafts import Decided, TreeDraft, TurnDraft
-from .writer import InDoubt, Writer
+from .writer import InDoubt, Writer, Written
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -46,7 +45,7 @@ async def load_context(reader: Reader, session: SessionRow) -> list[Entry]:
 
 class ClaimedTurn:
     def __init__(
-        self, writer: Writer, claim: Decided[Work | None], setup: TurnSetup, context: list[Entry]
+        self, writer: Writer, claim: Written[Work | None], setup: TurnSetup, context: list[Entry]
     ) -> None:
         self.row, self.session = claim.after.rows
         self.id = self.row.id
@@ -76,7 +75,7 @@ class ClaimedTurn:
         """
 
         def decide(turn: TurnDraft) -> tuple[T, Work | None]:
-            turn.row = replace(turn.row, write_id=turn.draft.random_id(), progress_time=turn.now)
+            turn.row = turn.row._replace(write_id=turn.draft.random_id(), progress_time=turn.now)
             result = decision(turn)
             for further in more:
                 further(turn)
@@ -85,12 +84,12 @@ class ClaimedTurn:
         async with self._writing:
             if self.row.state is not State.RUNNING:
                 raise Superseded
-            decided = await self._commit_patiently(name, decide)
-            await self._catch_up(decided)
-            result, self.work = decided.result
+            written = await self._commit_patiently(name, decide)
+            await self._catch_up(written)
+            result, self.work = written.result
         return result
 
-    async def _commit_patiently(self, name: str, decision: Callable[[TurnDraft], T]) -> Decided[T]:
+    async def _commit_patiently(self, name: str, decision: Callable[[TurnDraft], T]) -> Written[T]:
         deadline, delay = time.monotonic() + PATIENCE_SECONDS, 0.05
         # By write id: the tries that may have been committed without our hearing of it.
         in_doubt: dict[int, Decided[T]] = {}
@@ -101,7 +100,7 @@ class ClaimedTurn:
                 await self.record_refusal(name)
                 raise Superseded from None
             except Outage as outage:
-                if isinstance(outage, InDoubt) and (turn := outage.decided.after.turn):
+                if isinstance(outage, InDoubt) and (turn := outage.decided.turn):
                     in_doubt.setdefault(turn.write_id, outage.decided)
                 if time.monotonic() > deadline:
                     raise
@@ -111,7 +110,7 @@ class ClaimedTurn:
 
     async def _commit(
         self, decision: Callable[[TurnDraft], T], in_doubt: dict[int, Decided[T]]
-    ) -> Decided[T]:
+    ) -> Written[T]:
         def unless_done(draft: TreeDraft) -> Any:
             """If the row shows that a try in doubt was committed, only its effects are left to do."""
             turn = draft.turn(self.id)
@@ -122,11 +121,12 @@ class ClaimedTurn:
             return decision(turn)
 
         lock = partial(lock_turn, turn_id=self.id)
-        decided = await self._writer.apply(unless_done, lock, self._take_cached(), self.fence)
-        if earlier := in_doubt.get(decided.after.rows[0].write_id):
-            return earlier
-        self._cached = decided.after
-        return decided
+        written = await self._writer.apply(unless_done, lock, self._take_cached(), self.fence)
+        if earlier := in_doubt.get(written.after.rows[0].write_id):
+            rows = Snapshot(session=earlier.session, turn=earlier.turn)
+            return Written(earlier.result, rows, earlier.entries)
+        self._cached = written.after
+        return written
 
     def _take_cached(self) -> Snapshot | None:
         """Brought up to date with the clock and with the deltas that have been stored since."""
@@ -134,19 +134,19 @@ class ClaimedTurn:
             return None
         self._cached, session, (call_id, count) = None, cached.session, self.stored_deltas
         if session and session.open_call_id == call_id and (new := count - session.delta_count) > 0:
-            session = replace(session, delta_count=count, last_sequence=session.last_sequence + new)
+            session = session._replace(delta_count=count, last_sequence=session.last_sequence + new)
         now = cached.now + timedelta(seconds=time.monotonic() - cached.monotonic)
-        return Snapshot(now, session, cached.turn, cached.funds)
+        return Snapshot(now, session, cached.turn, cached.funds, seed=cached.seed)
 
-    async def _catch_up(self, decided: Decided[Any]) -> None:
-        row, session = decided.after.rows
+    async def _catch_up(self, written: Written[Any]) -> None:
+        row, session = written.after.rows
         now, before = session.context, self.session.context
         is_rebased = (now.start, now.skipped) != (before.start, before.skipped)
         # Whoever else adds to history, such as a caller with a tool's result, raises the wake.
         if (row.wake != self.row.wake or is_rebased) and row.state is State.RUNNING:
             self.context = await load_context(self._writer.database.pool, session)
         else:
-            for entry in decided.entries:
+            for entry in written.entries:
                 # Results arrive in any order, and belong in call order.
                 index = len(self.context)
                 while index > 1 and self.context[index - 1].position > entry.position:

@@ -38,7 +38,7 @@ def claim(turn: TurnDraft, claimant: Claimant) -> Work | None:
     row, time, number = turn.row, claimant.scheduled_time, claimant.args.number
     if row.attempt_time and (time, number) <= (row.attempt_time, row.attempt_number):
         raise Superseded
-    turn.row = replace(row, attempt_time=time, attempt_number=number)
+    turn.row = row._replace(attempt_time=time, attempt_number=number)
     if row.state.is_final:
         release(turn)
     elif pause := _pause(turn):
@@ -76,7 +76,7 @@ def _take(turn: TurnDraft, claimant: Claimant) -> Work | None:
         delay = _count_loss(turn, row.worker_id or "")
     supersede(turn, "attempt_lost", "lost", keep_text=False)
     turn.move(State.RUNNING)
-    turn.row = replace(turn.row, attempt_open=True, worker_id=claimant.worker_id)
+    turn.row = turn.row._replace(attempt_open=True, worker_id=claimant.worker_id)
     mark_seen(turn)
     if ending := losses.ending(turn.losses, fault):
         end_attempt(turn, ending)
@@ -113,5 +113,5 @@ def _count_loss(turn: TurnDraft, worker_id: str) -> timedelta | None:
 def hand_over(turn: TurnDraft, fence: Fence) -> None:
     """A stopping worker gives a turn up, so that its loss is not held against the turn."""
     if fence.admits(turn.row):
-        turn.row = replace(turn.row, attempt_open=False)
+        turn.row = turn.row._replace(attempt_open=False)
         supersede(turn, "handover", "lost", keep_text=False)

@@ -79,7 +79,7 @@ def _enqueue(
     carried = _interrupt(busy) if busy and interrupts else ()
     if busy and not interrupts and not busy.row.attempt_open and (due := busy.row.check_time):
         # If that turn's workflow has been terminated, someone now waits for it to be noticed.
-        busy.row = replace(busy.row, check_time=min(due, busy.now + timedelta(seconds=1)))
+        busy.row = busy.row._replace(check_time=min(due, busy.now + timedelta(seconds=1)))
     own = PendingInput(message.input_id, message.user, "next", True, text_bytes(message))
     progress = Progress(_checked(Inbox((*carried, own))))
     session.draft.write(turns.insert_input(session.id, message))
@@ -169,7 +169,7 @@ def resume_turn(turn: TurnDraft) -> pb.Turn:
     def resume(member: TurnDraft) -> None:
         if member.row.wait_reason is WaitReason.PAUSED:
             member.move(State.RUNNING)
-            member.row = replace(member.row, progress_time=member.now)
+            member.row = member.row._replace(progress_time=member.now)
             member.wake()
 
     _with_delegates(turn, resume)

@@ -8,7 +8,7 @@ with the snapshot. So a decision can be run again at any time, and tested withou
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from ..contracts import pb
 from ..contracts.history import Entry, Item
@@ -29,7 +29,6 @@ from ..db.changes import Changes, Draft, Unread
 from ..db.effects import Notify, Wake
 from ..db.notifications import EVENTS
 from ..db.queries import actions, events, history, sessions, turns
-from ..db.queries.reconciling import WAKE_FIELDS
 from ..db.rows import SessionRow, TurnRow
 from ..db.snapshots import Read, Snapshot, lock_session, lock_turn
 from ..rules.moves import TRANSITIONS
@@ -54,8 +53,9 @@ class _Field(Generic[T]):
         return value
 
     def __set__(self, draft: object, value: T) -> None:
-        changes: dict[str, Any] = {self._name: value}
-        setattr(draft, self._holder, replace(getattr(draft, self._holder), **changes))
+        old, changes = getattr(draft, self._holder), {self._name: value}
+        new = old._replace(**changes) if self._holder == "row" else replace(old, **changes)
+        setattr(draft, self._holder, new)
 
 
 class SessionDraft:
@@ -71,14 +71,14 @@ class SessionDraft:
         self.columns: dict[str, object] = {}
 
     def emit(self, event: pb.Event, turn_id: str = "", generation: int = 0) -> None:
-        self.row = replace(self.row, last_sequence=(sequence := self.row.last_sequence + 1))
+        self.row = self.row._replace(last_sequence=(sequence := self.row.last_sequence + 1))
         is_delta = event.WhichOneof("kind") in ("text_delta", "reasoning_delta")
         body = event.SerializeToString()
         self.events.append(events.NewEvent(sequence, turn_id, generation, is_delta, body))
 
     def reserve(self) -> int:
         """The next position in history."""
-        self.row = replace(self.row, last_position=self.row.last_position + 1)
+        self.row = self.row._replace(last_position=self.row.last_position + 1)
         return self.row.last_position
 
 
@@ -112,7 +112,7 @@ class TurnDraft:
     def move(self, state: State) -> None:
         if state not in TRANSITIONS[self.row.state]:
             raise AssertionError(f"{self.id} cannot go from {self.row.state} to {state}")
-        self.row = replace(self.row, state=state, wait_reason=None, wait_detail="", wait_until=None)
+        self.row = self.row._replace(state=state, wait_reason=None, wait_detail="", wait_until=None)
         self.announce()
 
     def announce(self) -> None:
@@ -122,7 +122,7 @@ class TurnDraft:
     def wake(self) -> None:
         """Something that the turn may wait for has changed. A turn that is still queued ignores it."""
         if self.row.wake or self.session.row.active_turn_id == self.id:
-            self.row = replace(self.row, wake=self.row.wake + 1, check_time=self.now + WAKE_GRACE)
+            self.row = self.row._replace(wake=self.row.wake + 1, check_time=self.now + WAKE_GRACE)
             self.draft.woken[self.id] = self
 
     def message(self) -> pb.Turn:
@@ -187,11 +187,11 @@ class TreeDraft(Draft):
         for row in (turn.row for turn in self.woken.values()):
             # An open attempt needs no signal: it or its successor will find the change.
             if row.wake > row.wake_seen and not row.attempt_open:
-                self.after_commit(Wake(**{name: getattr(row, name) for name in WAKE_FIELDS}))
+                self.after_commit(Wake(**{name: getattr(row, name) for name in Wake._fields}))
         return super().changes()
 
     def _write_session(self, session: SessionDraft) -> None:
-        row = session.row = replace(session.row, version=session.row.version + 1)
+        row = session.row = session.row._replace(version=session.row.version + 1)
         if session.before:
             self.write(sessions.update(row, session.before, **session.columns))
         else:
@@ -206,15 +206,15 @@ class TreeDraft(Draft):
 def _emit_turn_changed(turn: TurnDraft) -> None:
     turn.emit(turn_changed(turn.message()))
     if turn.row.state.is_final:
-        turn.row = replace(turn.row, end_sequence=turn.session.row.last_sequence)
+        turn.row = turn.row._replace(end_sequence=turn.session.row.last_sequence)
 
 
-@dataclass(frozen=True, slots=True)
-class Decided(Generic[T]):
+class Decided(NamedTuple, Generic[T]):
     result: T
     changes: Changes
     # The snapshot's own rows once the changes are committed, and what that session's history gains.
-    after: Snapshot
+    turn: TurnRow | None
+    session: SessionRow | None
     entries: tuple[Entry, ...]
 
 
@@ -228,13 +228,16 @@ class Undecided:
 def decide(snapshot: Snapshot, decision: Callable[[TreeDraft], T]) -> Decided[T] | Undecided:
     draft = TreeDraft(snapshot)
     try:
-        result = decision(draft)
-        changes = draft.changes()
+        result, changes = decision(draft), draft.changes()
+        if not snapshot.session:
+            return Decided(result, changes, None, None, ())
+        session, turn = (
+            draft.session(snapshot.session.id),
+            snapshot.turn and draft.turn(snapshot.turn.id).row,
+        )
+        return Decided(result, changes, turn, session.row, tuple(session.entries))
     except Unread as unread:
         return Undecided(unread.reads)
-    session = draft.sessions[snapshot.session.id] if snapshot.session else None
-    turn = draft.turns[snapshot.turn.id].row if snapshot.turn else None
-    after = replace(
-        snapshot, session=session.row if session else None, turn=turn, is_locked=False, facts={}
-    )
-    return Decided(result, changes, after, tuple(session.entries if session else ()))
+    finally:
+        # The drafts refer to each other, and would otherwise wait for the garbage collector.
+        vars(draft).clear()

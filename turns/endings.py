@@ -25,7 +25,7 @@ from .tool_calls import finish_call
 
 def supersede(turn: TurnDraft, reason: str, outcome: CallOutcome, *, keep_text: bool) -> None:
     """Fence the turn's attempt out, and settle the model call that it had open by estimate."""
-    turn.row = replace(turn.row, generation=turn.row.generation + 1)
+    turn.row = turn.row._replace(generation=turn.row.generation + 1)
     if turn.row.attempt_open:
         turn.draft.after_commit(Notify(ATTEMPTS, turn.id))
     purpose, call_id = turn.admission.calling, turn.session.row.open_call_id
@@ -54,8 +54,7 @@ def end_turn(turn: TurnDraft, ending: End, *, then_start_next: bool = True) -> N
     ends_early = ending.state is State.CANCELLED or ending.stop_reason is StopReason.AWAITING_INPUT
     output = ending.output or (last_text(turn) if ends_early else "")
     turn.move(ending.state)
-    turn.row = replace(
-        turn.row,
+    turn.row = turn.row._replace(
         stop_reason=ending.stop_reason,
         failure_code=ending.code,
         end_message=one_line(ending.message, 1024),
@@ -74,16 +73,16 @@ def end_turn(turn: TurnDraft, ending: End, *, then_start_next: bool = True) -> N
     # A cancelled attempt keeps the session until it has stopped or timed out.
     is_free = row.active_turn_id == turn.id and not turn.row.attempt_open
     queue = tuple(queued for queued in row.queue if queued != turn.id)
-    session.row = replace(row, queue=queue, active_turn_id=None if is_free else row.active_turn_id)
+    session.row = row._replace(queue=queue, active_turn_id=None if is_free else row.active_turn_id)
     if then_start_next:
         start_next(session)
 
 
 def release(turn: TurnDraft) -> None:
     """No attempt of this ended turn runs any more, and its workflow needs nothing."""
-    turn.row = replace(turn.row, attempt_open=False, wake_seen=turn.row.wake, check_time=None)
+    turn.row = turn.row._replace(attempt_open=False, wake_seen=turn.row.wake, check_time=None)
     if (session := turn.session).row.active_turn_id == turn.id:
-        session.row = replace(session.row, active_turn_id=None)
+        session.row = session.row._replace(active_turn_id=None)
         start_next(session)
 
 

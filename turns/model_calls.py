@@ -24,7 +24,7 @@ def open_call(turn: TurnDraft, call: ProposedCall, config: TurnsConfig) -> Admit
     verdict = admission.admit(turn.draft, turn.row, session.row, call)
     if isinstance(verdict, Refused):
         return _stand_in_line(turn, verdict, config)
-    session.row = replace(session.row, open_call_id=call.id, delta_count=0)
+    session.row = session.row._replace(open_call_id=call.id, delta_count=0)
     turn.admission = replace(turn.admission, calling=call.purpose, refused=None, is_counted=True)
     leave_line(turn)
     return verdict
@@ -42,7 +42,7 @@ def _stand_in_line(turn: TurnDraft, refused: Refused, config: TurnsConfig) -> Wa
     seniority = None if refused.line == lines.BUDGET else seniority or turn.now
     if refused.line != turn.row.wait_line:
         leave_line(turn)
-    turn.row = replace(turn.row, wait_line=refused.line, wait_since=seniority)
+    turn.row = turn.row._replace(wait_line=refused.line, wait_since=seniority)
     return wait_or_give_up(refused.reason, refused.detail, since, turn.now, refused.resets, config)
 
 
@@ -50,7 +50,7 @@ def leave_line(turn: TurnDraft) -> None:
     """What was being kept free for this turn may now let the next ones go."""
     if not (line := turn.row.wait_line):
         return
-    turn.row = replace(turn.row, wait_line=None, wait_since=None)
+    turn.row = turn.row._replace(wait_line=None, wait_since=None)
     if line != lines.BUDGET:
         drawn_on = lines.for_all_holds(subjects_of(turn.row, turn.session.row))
         turn.draft.after_commit(WakeLines(turn.row.account_id, drawn_on))
@@ -62,7 +62,7 @@ def close_call(turn: TurnDraft, call: ModelCall, outcome: CallOutcome, report: R
     """Settle an open call, and add it to the totals of the turn and of all above it."""
     session = turn.session
     if session.row.open_call_id == call.id:
-        session.row = replace(session.row, open_call_id=None)
+        session.row = session.row._replace(open_call_id=None)
         turn.admission = replace(turn.admission, calling=None)
     _add_to_totals(turn, report.usage, settlement.settle(turn.draft, call, outcome, report))
 
@@ -75,7 +75,7 @@ def find_open_call(turn: TurnDraft, call_id: str) -> ModelCall | None:
 def _add_to_totals(turn: TurnDraft, usage: Usage, charged: int) -> None:
     row, session = turn.row, turn.session
     progress = replace(row.progress, usage=row.progress.usage + usage)
-    turn.row = replace(row, progress=progress, charged_micros=row.charged_micros + charged)
-    session.row = replace(session.row, charged_micros=session.row.charged_micros + charged)
+    turn.row = row._replace(progress=progress, charged_micros=row.charged_micros + charged)
+    session.row = session.row._replace(charged_micros=session.row.charged_micros + charged)
     if row.parent_turn_id:
         _add_to_totals(turn.draft.turn(row.parent_turn_id), usage, charged)

@@ -1,7 +1,5 @@
 """A session's queue: making turns, and passing the session from one to the next."""
 
-from dataclasses import replace
-
 from ..contracts import telemetry
 from ..contracts.progress import Progress
 from ..contracts.turns import TurnSetup
@@ -36,7 +34,7 @@ def add_turn(
         progress=progress,
         progress_time=draft.now,
     )
-    session.row = replace(session.row, queue=(turn_id, *queue) if goes_first else (*queue, turn_id))
+    session.row = session.row._replace(queue=(turn_id, *queue) if goes_first else (*queue, turn_id))
     turn = draft.add_turn(row, setup)
     turn.emit(turn_changed(turn_message(row)))
     return turn
@@ -48,11 +46,11 @@ def start_next(session: SessionDraft) -> None:
     if row.active_turn_id:
         return
     if not row.queue:
-        session.row = replace(row, idle_since=session.draft.now)
+        session.row = row._replace(idle_since=session.draft.now)
         return
-    session.row = replace(row, active_turn_id=row.queue[0], queue=row.queue[1:], idle_since=None)
+    session.row = row._replace(active_turn_id=row.queue[0], queue=row.queue[1:], idle_since=None)
     turn = session.draft.turn(row.queue[0])
-    turn.row = replace(turn.row, progress_time=turn.now)
+    turn.row = turn.row._replace(progress_time=turn.now)
     turn.wake()
 
 

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import replace
 from datetime import timedelta
 
 from ..billing import admission
@@ -22,7 +21,7 @@ from .model_calls import close_call, find_open_call
 def create(draft: TreeDraft, account_id: str, new: pb.CreateSessionRequest) -> Result:
     session_id = draft.new_id("ses")
     row = SessionRow(session_id, account_id, session_id, new.workspace, idle_since=draft.now)
-    session = draft.add_session(replace(row, wants_title=new.generate_title and not new.title))
+    session = draft.add_session(row._replace(wants_title=new.generate_title and not new.title))
     session.columns |= sessions.columns_of(new)
     if new.HasField("max_cost_micros"):
         set_ceiling(draft, account_id, "session", session_id, new.max_cost_micros)
@@ -34,7 +33,7 @@ def update(session: SessionDraft, change: Callable[[pb.Session], None]) -> pb.Se
         session.draft.read(sessions.get_session, session.row.account_id, session.id)
     )
     change(changed)
-    session.row = replace(session.row, wants_title=session.row.wants_title and not changed.title)
+    session.row = session.row._replace(wants_title=session.row.wants_title and not changed.title)
     session.columns |= sessions.columns_of(changed)
     return changed
 
@@ -48,7 +47,7 @@ def hide(session: SessionDraft, idle_for: timedelta | None = None) -> bool:
     is_idle = not idle_for or (row.idle_since and row.idle_since < draft.now - idle_for)
     if row.root_id != row.id or not is_idle:
         return False
-    session.row = replace(row, delete_time=draft.now)
+    session.row = row._replace(delete_time=draft.now)
     open_calls = draft.read(model_calls.open_in_tree, row.account_id, row.id)
     cancel_all(draft, [*filter(None, (row.active_turn_id, *row.queue))], "its session was deleted")
     # A title's call is not its turn's own, so no cancel has settled it.
@@ -64,7 +63,7 @@ def admit_title(turn: TurnDraft, call: ProposedCall) -> Admitted | None:
     if session.row.wants_title:
         verdict = admission.admit(turn.draft, turn.row, session.row, call, is_aside=True)
         if isinstance(verdict, Admitted):
-            session.row = replace(session.row, wants_title=False)
+            session.row = session.row._replace(wants_title=False)
             return verdict
     return None
 

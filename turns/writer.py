@@ -1,14 +1,13 @@
 """The one way to write: decide on a snapshot, commit, and publish the effects."""
 
-import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..contracts import telemetry
 from ..contracts.errors import Outage
+from ..contracts.history import Entry
 from ..db.commit import Committed, commit
 from ..db.database import Database
 from ..db.fence import Fence
@@ -21,20 +20,19 @@ T = TypeVar("T")
 Lock = Callable[[Connection], Awaitable[Snapshot]]
 
 
+class Written(NamedTuple, Generic[T]):
+    result: T
+    # The rows as the commit left them, without locks, and what the session's history has gained.
+    after: Snapshot
+    entries: tuple[Entry, ...]
+
+
 class InDoubt(Outage):
     """The connection was lost during a commit, which may or may not have happened."""
 
     def __init__(self, outage: Outage, decided: Decided[Any]) -> None:
         super().__init__(*outage.args)
         self.decided = decided
-
-
-@contextmanager
-def _in_doubt(decided: Decided[Any]) -> Iterator[None]:
-    try:
-        yield
-    except Outage as outage:
-        raise InDoubt(outage, decided) from outage
 
 
 class Writer:
@@ -48,18 +46,19 @@ class Writer:
         lock: Lock = lock_nothing,
         cached: Snapshot | None = None,
         fence: Fence | None = None,
-    ) -> Decided[T]:
+    ) -> Written[T]:
         """With a `cached` snapshot, a write usually takes one round trip, and no lock waits for us.
 
         If that snapshot is out of date or lacks a fact, the same decision is made under locks.
         """
-        if cached and isinstance(decided := decide(cached, decision), Decided):
-            with _in_doubt(decided):
+        decided = decide(cached, decision) if cached else None
+        try:
+            if cached and isinstance(decided, Decided):
                 outcome = await commit(self.database.pool, cached, decided.changes, fence)
-            if isinstance(outcome, Committed):
-                return self._publish(decided, outcome)
-            telemetry.conflicts.add(1)
-        with ExitStack() as committing:
+                if isinstance(outcome, Committed):
+                    return self._publish(cached, decided, outcome)
+                telemetry.conflicts.add(1)
+            decided = None
             async with self.database.begin() as connection:
                 snapshot = await lock(connection)
                 while isinstance(decided := decide(snapshot, decision), Undecided):
@@ -67,14 +66,16 @@ class Writer:
                     snapshot = replace(snapshot, facts={**snapshot.facts, **facts})
                 outcome = await commit(connection, snapshot, decided.changes, fence)
                 assert isinstance(outcome, Committed), "rows have changed under their locks"
-                committing.enter_context(_in_doubt(decided))
-        return self._publish(decided, outcome)
+            return self._publish(snapshot, decided, outcome)
+        except Outage as outage:
+            if isinstance(decided, Decided):
+                raise InDoubt(outage, decided) from outage
+            raise
 
-    def _publish(self, decided: Decided[T], committed: Committed) -> Decided[T]:
+    def _publish(self, before: Snapshot, decided: Decided[T], committed: Committed) -> Written[T]:
         self.dispatcher.publish(decided.changes.effects)
-        return replace(
-            decided, after=replace(decided.after, now=committed.time, monotonic=time.monotonic())
-        )
+        after = Snapshot(committed.time, decided.session, decided.turn, before.funds)
+        return Written(decided.result, after, decided.entries)
 
     async def change_turn(
         self, turn_id: str, decision: Callable[[TurnDraft], T], account_id: str | None = None

@@ -1,13 +1,11 @@
 """The reconciler's bookkeeping. It writes only `turns.check_time`, which no commit depends on."""
 
 from collections.abc import Sequence
-from dataclasses import fields
 
 from ..effects import Wake
 from ..pool import Reader
 
-WAKE_FIELDS = [field.name for field in fields(Wake)]
-WAKE_COLUMNS = ", ".join(WAKE_FIELDS)
+WAKE_COLUMNS = ", ".join(Wake._fields)
 BATCH = 200
 
 
@@ -25,7 +23,7 @@ async def take_due_turns(reader: Reader) -> list[tuple[Wake, bool]]:
                 ORDER BY check_time LIMIT {BATCH} FOR NO KEY UPDATE SKIP LOCKED))
             RETURNING {WAKE_COLUMNS}, wake > wake_seen AND NOT attempt_open AS needs_wake"""
     )
-    return [(Wake(**{name: row[name] for name in WAKE_FIELDS}), row["needs_wake"]) for row in rows]
+    return [(Wake(**{name: row[name] for name in Wake._fields}), row["needs_wake"]) for row in rows]
 
 
 async def mark_delivered(reader: Reader, wakes: Sequence[Wake]) -> None:

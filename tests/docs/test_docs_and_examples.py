@@ -211,4 +211,6 @@ async def test_a_node_client_generated_from_the_protos_runs_a_turn(app, tmp_path
 def test_the_files_that_a_guide_names_exist(page):
     named = re.findall(r"`([\w/]+/\w+\.py)`", (ROOT / page).read_text())
     assert named
-    assert [name for name in named if not any((home / name).exists() for home in (ROOT, TESTS))] == []
+    assert [
+        name for name in named if not any((home / name).exists() for home in (ROOT, TESTS))
+    ] == []

@@ -53,7 +53,7 @@ async def test_a_commit_writes_all_or_nothing_as_what_it_rested_on_still_holds(
 
     def decision(draft):
         turn = draft.turn(turn_id)
-        turn.row = replace(turn.row, write_id=1)
+        turn.row = turn.row._replace(write_id=1)
         turn.append(Guidance("text"))
         turn.emit(pb.Event(context_measured={}))
         ledger.post(draft, "acme", pb.BillingEvent(balance_adjusted={}), -5)

@@ -99,7 +99,7 @@ class Memory:
     def _store_account(self, values):
         old = self.account
         if "contended_until" in values:
-            self.account = replace(old, is_contended=True)
+            self.account = old._replace(is_contended=True)
             return
         if "micros" in values:
             amount, held, calls = 0, values["micros"], 1
@@ -107,8 +107,7 @@ class Memory:
             self.ledger.append(pb.BillingEvent.FromString(values["body"]))
             amount = values["amount_micros"]
             held, calls = -values["released_micros"], -values["released_calls"]
-        self.account = replace(
-            old,
+        self.account = old._replace(
             balance_micros=old.balance_micros + amount,
             highest_balance_micros=old.balance_micros + amount,
             held_micros=old.held_micros + held,

@@ -49,8 +49,7 @@ def test_a_decision_on_the_worst_case_is_the_one_that_the_real_account_would_get
     bounds, call = worst_case(seen), proposed(data.draw(st.integers(1, 2000)), 300)
     highest = min(bounds.highest_balance_micros, bounds.balance_micros + 20_000)
     balance = data.draw(st.integers(bounds.balance_micros, highest))
-    real = replace(
-        seen,
+    real = seen._replace(
         balance_micros=balance,
         highest_balance_micros=balance,
         held_micros=data.draw(st.integers(0, bounds.held_micros)),

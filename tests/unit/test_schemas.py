@@ -7,7 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from turngate.rules.schemas import parse_json, parse_schema, server_schema_problem, violation
+from turngate.rules.schemas import (
+    is_quick_to_check,
+    parse_json,
+    parse_schema,
+    server_schema_problem,
+    violation,
+)
 
 DRAFT = "http://json-schema.org/draft-0{}/schema#".format
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
@@ -107,3 +113,17 @@ def test_schemas_never_fetch_loop_or_backtrack():
     assert "cannot be resolved" in violation({"$ref": "#"}, 1)
     assert "is broken" in violation({"type": "int"}, 1)
     assert "does not match" in violation({"pattern": "^(a+)+$"}, "a" * 100 + "!")
+
+
+@pytest.mark.parametrize(
+    ("rules", "text", "is_quick"),
+    [
+        ({"type": "string", "enum": ["a"], "description": "Has a pattern."}, '{"a": "a"}', True),
+        ({"type": "string"}, json.dumps({"a": "a" * 3000}), False),
+        ({"description": "long" * 1000}, "{}", False),
+        *[({keyword: {}}, "{}", False) for keyword in ("pattern", "$ref", "items", "anyOf", "not")],
+        ({"additionalProperties": {"multipleOf": 1e-300}}, "{}", False),
+    ],
+)
+def test_only_a_small_flat_schema_is_checked_without_a_helper(rules, text, is_quick):
+    assert is_quick_to_check({"type": "object", "properties": {"a": rules}}, text) is is_quick
