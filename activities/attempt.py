@@ -185,7 +185,7 @@ class TurnActivities:
             with suppress(NotFound, Outage, TimeoutError):
                 async with asyncio.timeout(3):
                     hand_over = partial(claims.hand_over, fence=fence)
-                    await self._node.writer.change_turn(fence.turn_id, hand_over)
+                    await self._node.writer.change_turn(fence.turn_id, hand_over, fence=fence)
         return Outcome("again", "its worker shut down")
 
 

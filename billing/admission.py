@@ -20,7 +20,7 @@ from ..db.queries import lines as waiting
 from ..db.queries.limits import Limit, add_spend
 from ..db.queries.model_calls import CallTerms, ModelCall
 from ..db.rows import SessionRow, TurnRow, subjects_of
-from ..rules import admission, funds, lines, pricing
+from ..rules import admission, lines, pricing
 from ..rules.admission import Allowance, Meter, Shortage, Waiter
 from ..rules.prompts import PromptRecord
 from . import ledger, limits
@@ -171,9 +171,7 @@ def _hold(
         admit_time=draft.now,
         expire_time=draft.now + timedelta(seconds=provider.total_seconds + _LEASE_MARGIN_SECONDS),
     )
-    draft.set_funds(
-        funds.moved(draft.funds(call.account_id), held_micros=call.hold_micros, calls=1)
-    )
+    draft.move_funds(call.account_id, 0, call.hold_micros, calls=1)
     draft.write(accounts.hold(call.account_id, call.hold_micros), model_calls.insert(call))
     if not turn.progress.admission.is_counted:
         draft.write(add_spend(call.account_id, call.subjects, call.day, turns=1))

@@ -19,8 +19,8 @@ def post(
 ) -> None:
     """Append an event and move the balance. A usage record also releases its call's hold."""
     before = draft.funds(account_id)
-    after = funds.moved(before, amount_micros, -(hold_micros or 0), -(hold_micros is not None))
-    draft.set_funds(after)
+    calls = 0 if hold_micros is None else -1
+    after = draft.move_funds(account_id, amount_micros, -(hold_micros or 0), calls)
     draft.write(ledger.append(account_id, draft.new_id("evt"), event, amount_micros, hold_micros))
     draft.after_commit(Notify(EVENTS, account_id), Notify(EVENTS, ALL_ACCOUNTS))
     if funds.falls_low(before, after):

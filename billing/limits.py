@@ -95,7 +95,7 @@ def set_ceiling(draft: Draft, account_id: str, scope: str, subject: str, micros:
     draft.write(*limits.put(draft.new_id("lim"), account_id, micros, **key))
 
 
-def set_limit(draft: Draft, account_id: str, amount: int, key: Mapping[str, object]) -> None:
+def set_limit(draft: Draft, account_id: str, amount: int, key: Mapping[str, object]) -> Limit:
     """`key` has a value for each name in `limits.KEY`."""
     scope, subject = str(key["scope"]), str(key["subject"])
     if is_ceiling := scope in ("turn", "session"):
@@ -107,8 +107,10 @@ def set_limit(draft: Draft, account_id: str, amount: int, key: Mapping[str, obje
     if is_ceiling and key["set_by_admin"]:
         # A ceiling has one amount, so the admin's replaces the one that the caller gave.
         draft.write(limits.delete(account_id=account_id, **{**key, "set_by_admin": False}))
-    draft.write(*limits.put(draft.new_id("lim"), account_id, amount, **key))
+    limit_id, today = draft.new_id("lim"), draft.now.astimezone(UTC).date()
+    draft.write(*limits.put(limit_id, account_id, amount, **key))
     draft.after_commit(WakeLines(account_id))
+    return draft.read(limits.once_put, account_id, today, limit_id, amount, tuple(key.items()))
 
 
 def delete_limit(draft: Draft, account_id: str, limit_id: str, *, by_admin: bool) -> None:

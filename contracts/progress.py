@@ -131,7 +131,7 @@ class SummaryTries:
     done_bytes: int = 0
     so_far: str = ""
     # The beginning of a summary that reached its output cap, and how often that has happened.
-    draft: str = ""
+    beginning: Annotated[str, Field(alias="draft")] = ""
     continuations: int = 0
     is_truncated: bool = False
     # If the turn's own model failed with an error: the ending that this would give the turn.

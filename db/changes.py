@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from ..contracts.ids import id_at
-from ..rules.funds import Funds, worst_case
+from ..rules.funds import Funds, moved, worst_case
 from .effects import Effect
 from .pool import Connection
 from .queries.accounts import lock_funds
@@ -41,6 +41,8 @@ class Draft:
         self._funds: dict[str, Funds] = {}
         self._assumed_funds: Funds | None = None
         self._draws = 0
+        # The snapshot's funds with this draft's changes, for whoever caches the outcome.
+        self.seen_funds = snapshot.funds
 
     def read(
         self,
@@ -90,8 +92,14 @@ class Draft:
         self.require_locks()
         return self.funds(account_id)
 
-    def set_funds(self, funds: Funds) -> None:
-        self._funds[funds.account_id] = funds
+    def move_funds(
+        self, account_id: str, amount_micros: int, held_micros: int, calls: int
+    ) -> Funds:
+        changes = (amount_micros, held_micros, calls)
+        self._funds[account_id] = after = moved(self.funds(account_id), *changes)
+        if self.seen_funds and self.seen_funds.account_id == account_id:
+            self.seen_funds = moved(self.seen_funds, *changes)
+        return after
 
     def write(self, *writes: Write) -> None:
         self._writes += writes

@@ -23,7 +23,7 @@ from .fence import Fence, fence_sql
 from .pool import Reader
 from .queries import limits
 from .rows import subjects_of
-from .schema import accounts, sessions
+from .schema import accounts, sessions, turns
 from .snapshots import SESSION_ROWS, TURN_ROWS, Snapshot
 from .statements import Statement, Write, parameter, written
 
@@ -65,7 +65,9 @@ _UNCHANGED = [
     sessions.c[name] == parameter(sessions.c[name]) for name in ("version", "delta_count")
 ]
 _SESSION_IS_UNCHANGED = Statement(SESSION_ROWS.where(*_UNCHANGED))
-_TURN_IS_UNCHANGED = Statement(TURN_ROWS.where(*_UNCHANGED))
+_TURN_IS_UNCHANGED = Statement(
+    TURN_ROWS.where(*_UNCHANGED, turns.c.wake == parameter(turns.c.wake))
+)
 _FENCE_HOLDS = Statement(TURN_ROWS.where(*_UNCHANGED, sa.text(fence_sql(":generation"))))
 _a = accounts.c
 _FUNDS_ARE_NO_WORSE = Statement(
@@ -92,7 +94,11 @@ _CLOCK_IS_FRESH = Statement(
 
 
 def _premises(snapshot: Snapshot, changes: Changes, fence: Fence | None) -> Iterator[_Piece]:
-    """Queries that must each find a row. Every change to a turn raises its session's version."""
+    """Queries that must each find a row.
+
+    A decision that changes a turn raises its session's version. Beside decisions, only deltas and
+    the wake of a waiting turn change anything that a snapshot holds.
+    """
     session, turn = snapshot.session, snapshot.turn
     if not snapshot.is_locked:
         yield _BOUND_WAITS, {}
@@ -102,7 +108,7 @@ def _premises(snapshot: Snapshot, changes: Changes, fence: Fence | None) -> Iter
     if fence:
         yield _FENCE_HOLDS, {"turn_id": fence.turn_id, "generation": fence.generation, **seen}
     elif turn:
-        yield _TURN_IS_UNCHANGED, {"turn_id": turn.id, **seen}
+        yield _TURN_IS_UNCHANGED, {"turn_id": turn.id, "wake": turn.wake, **seen}
     else:
         yield _SESSION_IS_UNCHANGED, {"session_id": session.id, **seen}
     if turn and (funds := changes.assumed_funds):

@@ -64,7 +64,7 @@ class ChoicesReader(Reader):
 
     def done(self) -> None:
         # Gateways also say this after losing their upstream, so alone it proves nothing.
-        are_whole = all(d.is_whole for d in self.reply.drafts.values() if d.kind == "call")
+        are_whole = all(s.is_whole for s in self.reply.segments.values() if s.kind == "call")
         if are_whole and (self._has_final_usage or dialect_of(self.config) == "ollama"):
             self._finish(Finish.STOP)
         super().done()

@@ -108,7 +108,7 @@ class Exchange:
             failure.output_bytes, failure.uses = self.builder.output_bytes, +self.builder.shown_uses
             # An error in place of the first frame is a refusal, whatever status carried it.
             is_said = not isinstance(failure, BrokenConnection)
-            failure.refused |= is_said and not self.builder.drafts and not failure.report
+            failure.refused |= is_said and not self.builder.segments and not failure.report
             raise
 
     async def _send(self, http: aiohttp.ClientSession) -> aiohttp.ClientResponse:

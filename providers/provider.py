@@ -116,7 +116,7 @@ class Provider:
             reply = await exchange.over_socket(socket, allow_delta=allow_delta)
         except BaseException as error:
             socket.close()
-            if isinstance(error, BrokenConnection) and not builder.drafts:
+            if isinstance(error, BrokenConnection) and not builder.segments:
                 error.resend = socket.is_reused or self._cool_down()
             elif isinstance(error, ProviderFailure) and error.code in _STALE_SOCKET:
                 error.resend = True
@@ -127,8 +127,8 @@ class Provider:
             return reply
         # The server's memory must be what a full request would say of this reply.
         step = Step("", "", reply.blocks)
-        calls = [draft for draft in builder.drafts.values() if draft.kind == "call"]
-        sent = [(draft.name, draft.text) for draft in calls]
+        calls = [segment for segment in builder.segments.values() if segment.kind == "call"]
+        sent = [(segment.name, segment.text) for segment in calls]
         is_rewritten = builder.is_rewritten or request.model.profile
         is_as_sent = sent == [replayable(call) for call in step.calls] and not is_rewritten
         if allow_delta and is_as_sent and reply.finish is Finish.STOP:

@@ -30,7 +30,9 @@ _MAX_CITATIONS = 100
 
 
 @dataclass(slots=True, eq=False)
-class Draft:
+class Segment:
+    """A message, a thought or a call as it arrives. Once the reply has ended, it becomes a block."""
+
     kind: Kind
     id: str
     pieces: list[str] = field(default_factory=list)
@@ -62,7 +64,7 @@ class Draft:
 
 class ReplyBuilder:
     def __init__(self, request: ModelRequest, emit: Callable[[Delta], None]) -> None:
-        self.drafts: dict[Hashable, Draft] = {}
+        self.segments: dict[Hashable, Segment] = {}
         # Set by the terminal frame, or by a frame after which only usage can follow.
         self.finish: Finish | None = None
         self.is_over = False
@@ -83,51 +85,51 @@ class ReplyBuilder:
         self._unescapes = bool(profile and profile.escape_control_tokens)
         self._last_message: Hashable = "message"
 
-    def draft(self, key: Hashable, kind: Kind) -> Draft:
-        if key not in self.drafts:
+    def segment(self, key: Hashable, kind: Kind) -> Segment:
+        if key not in self.segments:
             self._count(32)
-            self.drafts[key] = Draft(kind, f"{self._request.call_id}.{len(self.drafts)}")
-        return self.drafts[key]
+            self.segments[key] = Segment(kind, f"{self._request.call_id}.{len(self.segments)}")
+        return self.segments[key]
 
     def say(self, key: Hashable, text: str) -> None:
         if not self._splitter:
-            self._stream(self.draft(key, "message"), text)
+            self._stream(self.segment(key, "message"), text)
             return
         self._last_message = key
         for piece in self._splitter.feed(text):
             self._add_piece(piece)
 
     def think(self, key: Hashable, text: str) -> None:
-        self._stream(self.draft(key, "reasoning"), text)
+        self._stream(self.segment(key, "reasoning"), text)
 
-    def add_arguments(self, draft: Draft, text: str, *, is_all: bool = False) -> None:
+    def add_arguments(self, segment: Segment, text: str, *, is_all: bool = False) -> None:
         if is_all:
-            self.output_bytes -= len(draft.text.encode(errors="replace"))
-            draft.pieces.clear()
+            self.output_bytes -= len(segment.text.encode(errors="replace"))
+            segment.pieces.clear()
         self._count(len(text.encode(errors="replace")))
-        draft.pieces.append(text)
+        segment.pieces.append(text)
 
     def _add_piece(self, piece: open_models.Piece) -> None:
         if piece.kind == "call":
-            draft = self.draft(("text call", len(self.drafts)), "call")
-            draft.name, draft.is_done = piece.name, True
-            self.add_arguments(draft, piece.text)
+            segment = self.segment(("text call", len(self.segments)), "call")
+            segment.name, segment.is_done = piece.name, True
+            self.add_arguments(segment, piece.text)
         elif piece.text:
             key = self._last_message if piece.kind == "message" else "thinking in text"
-            self._stream(self.draft(key, piece.kind), piece.text)
+            self._stream(self.segment(key, piece.kind), piece.text)
 
-    def _stream(self, draft: Draft, text: str, *, is_last: bool = False) -> None:
-        if draft.held or not text.isascii():
-            text, draft.held = draft.held + text, ""
+    def _stream(self, segment: Segment, text: str, *, is_last: bool = False) -> None:
+        if segment.held or not text.isascii():
+            text, segment.held = segment.held + text, ""
             if not is_last and "\ud800" <= text[-1:] <= "\udbff":
-                text, draft.held = text[:-1], text[-1]
+                text, segment.held = text[:-1], text[-1]
             elif not is_last and self._unescapes:
-                text, draft.held = open_models.hold_joiners(text)
+                text, segment.held = open_models.hold_joiners(text)
             text = well_formed(open_models.unescape(text) if self._unescapes else text)
         if text:
             self._count(byte_size(text))
-            draft.pieces.append(text)
-            self._emit(Delta(draft.id, text, draft.kind == "reasoning", draft.phase))
+            segment.pieces.append(text)
+            self._emit(Delta(segment.id, text, segment.kind == "reasoning", segment.phase))
 
     def _count(self, size: int) -> None:
         self.output_bytes += size
@@ -138,9 +140,9 @@ class ReplyBuilder:
 
     def could_end(self) -> bool:
         """Whether the step could stand as it is, should nothing more come."""
-        tools = [d for d in self.drafts.values() if d.kind in ("call", "provider_tool")]
-        has_call = any(draft.kind == "call" for draft in tools)
-        return self.finish is not None or (has_call and all(draft.is_whole for draft in tools))
+        tools = [s for s in self.segments.values() if s.kind in ("call", "provider_tool")]
+        has_call = any(segment.kind == "call" for segment in tools)
+        return self.finish is not None or (has_call and all(segment.is_whole for segment in tools))
 
     def report(self) -> Report | None:
         if not self.reported:
@@ -163,9 +165,9 @@ class ReplyBuilder:
         finish = self.finish or Finish.STOP
         blocks: list[Block] = []
         seen: set[tuple[str, str]] = set()
-        for draft in self.drafts.values():
-            self._stream(draft, "", is_last=True)
-            if block := self._block(draft, finish, seen):
+        for segment in self.segments.values():
+            self._stream(segment, "", is_last=True)
+            if block := self._block(segment, finish, seen):
                 blocks.append(block)
         if sum(isinstance(block, Call) for block in blocks) > limits.CALLS_PER_STEP:
             message = f"the response has more than {limits.CALLS_PER_STEP} tool calls"
@@ -182,17 +184,21 @@ class ReplyBuilder:
             +self.shown_uses,
         )
 
-    def _block(self, draft: Draft, finish: Finish, seen: set[tuple[str, str]]) -> Block | None:
-        text, name = well_formed(draft.text), one_line(draft.name, 200)
-        opaque = well_formed(json.dumps(draft.opaque, ensure_ascii=False)) if draft.opaque else ""
-        match draft.kind:
+    def _block(self, segment: Segment, finish: Finish, seen: set[tuple[str, str]]) -> Block | None:
+        text, name = well_formed(segment.text), one_line(segment.name, 200)
+        opaque = (
+            well_formed(json.dumps(segment.opaque, ensure_ascii=False)) if segment.opaque else ""
+        )
+        match segment.kind:
             case "message" if text.strip():
-                return Message(draft.id, text, "", draft.phase, tuple(draft.citations), opaque)
+                return Message(
+                    segment.id, text, "", segment.phase, tuple(segment.citations), opaque
+                )
             case "reasoning" if text or opaque:
                 return Reasoning(text, opaque)
             case "provider_tool":
-                return ProviderTool(name, text, tuple(draft.citations), opaque)
-            case "call" if draft.is_done is False or (
+                return ProviderTool(name, text, tuple(segment.citations), opaque)
+            case "call" if segment.is_done is False or (
                 finish is Finish.LENGTH and not is_json_object(text)
             ):
                 return None
@@ -200,7 +206,7 @@ class ReplyBuilder:
                 arguments = open_models.unescape_arguments(text) if self._unescapes else text
                 arguments = arguments if arguments.strip() else "{}"
                 call_id = new_id("call")
-                wire_id = one_line(str(draft.provider_id), 200) or call_id
+                wire_id = one_line(str(segment.provider_id), 200) or call_id
                 call = Call(
                     call_id, name, arguments, wire_id, not is_json_object(arguments), opaque=opaque
                 )

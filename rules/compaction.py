@@ -211,10 +211,10 @@ def next_part(text: bytes, start: int, size: int) -> str:
     return part.decode(errors="ignore")
 
 
-def summary_prompt(so_far: str, part: str, draft: str) -> str:
+def summary_prompt(so_far: str, part: str, beginning: str) -> str:
     earlier = f"Earlier summary: {so_far}\n" if so_far else ""
     rest = "Your summary was cut off. Write only the rest of it, briefly. So far it says:"
-    return f"{earlier}{part}\n\n[{rest}]\n{draft}" if draft else earlier + part
+    return f"{earlier}{part}\n\n[{rest}]\n{beginning}" if beginning else earlier + part
 
 
 def summary_in(reply: Reply) -> str | None:
@@ -225,11 +225,11 @@ def summary_in(reply: Reply) -> str | None:
     return step.text.strip()
 
 
-def continued(draft: str, rest: str) -> str:
+def continued(beginning: str, rest: str) -> str:
     """A model that is asked for the rest of its summary may start over, or repeat itself."""
-    if rest in draft:
-        return draft
-    return rest if rest.startswith(draft) else f"{draft}\n{rest}"
+    if rest in beginning:
+        return beginning
+    return rest if rest.startswith(beginning) else f"{beginning}\n{rest}"
 
 
 def may_pass(fault: End, state: ContextState, now: datetime) -> bool:

@@ -155,7 +155,7 @@ def after_summary_failure(
     if failure.resend and tries.resends < MAX_RESENDS:
         return replace(progress, summary=replace(tries, resends=tries.resends + 1))
     if is_overflow and tries.shrinks < MAX_SUMMARY_SHRINKS:
-        return replace(progress, summary=replace(tries, shrinks=tries.shrinks + 1, draft=""))
+        return replace(progress, summary=replace(tries, shrinks=tries.shrinks + 1, beginning=""))
     if tries.failures < min(POLICIES[failure.kind].retries, MAX_SUMMARY_RETRIES):
         wait = retry_wait(failure, tries.failures, clock)
         return replace(progress, summary=replace(tries, failures=tries.failures + 1), backoff=wait)

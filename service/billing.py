@@ -5,10 +5,10 @@ from datetime import UTC, date, datetime
 
 from ..billing.limits import delete_limit, limit_message, set_limit
 from ..contracts import limits, pb
-from ..contracts.errors import Invalid, NotFound
+from ..contracts.errors import Invalid
 from ..db.queries import accounts, feed, usage
 from ..db.queries.feed import ALL_ACCOUNTS
-from ..db.queries.limits import find_limit, list_limits
+from ..db.queries.limits import list_limits
 from . import checks, paging
 from .access import Caller
 from .checks import moment
@@ -113,10 +113,8 @@ class Billing(Handlers):
             "period": _PERIODS[given.period],
             "set_by_admin": caller.is_admin,
         }
-        await self.writer.apply(lambda draft: set_limit(draft, account_id, given.amount, key))
-        if not (limit := await find_limit(self.pool, account_id, _today(), key)):
-            raise NotFound("limit", given.subject)
-        return limit_message(limit)
+        put = await self.writer.apply(lambda draft: set_limit(draft, account_id, given.amount, key))
+        return limit_message(put.result)
 
     async def list_limits(self, request: pb.ListLimitsRequest, caller: Caller) -> Page[pb.Limit]:
         await self._scope(caller, account_id := caller.one_account(request.account_id))

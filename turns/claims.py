@@ -29,7 +29,8 @@ class Claimant:
     scheduled_time: datetime
     # A worker that has not been seen for this long is taken for lost.
     silence: timedelta
-    # Read like a query, given the turn's account: whether the worker has room for the attempt.
+    # Takes a place on the worker for the account's attempt, if there is one. A decision reads it
+    # like a query, so it runs at most once, and only if the turn has work.
     has_room: Callable[[Connection, str], Awaitable[bool]]
 
 
@@ -62,7 +63,6 @@ def _pause(turn: TurnDraft) -> Wait | End | None:
 
 def _take(turn: TurnDraft, claimant: Claimant) -> Work | None:
     row, draft = turn.row, turn.draft
-    has_room = draft.read(claimant.has_room, row.account_id)
     fault, delay = claimant.args.fault if row.attempt_open else "", None
     if row.state is State.QUEUED:
         queued = turn.now - row.create_time
@@ -82,7 +82,7 @@ def _take(turn: TurnDraft, claimant: Claimant) -> Work | None:
         end_attempt(turn, ending)
     elif delay:
         end_attempt(turn, Wait(WaitReason.RETRY, turn.now + delay, "it keeps losing workers"))
-    elif (work := advance(turn)) and not has_room:
+    elif (work := advance(turn)) and not draft.read(claimant.has_room, row.account_id):
         end_attempt(turn, _wait_for_room(turn))
     else:
         return work

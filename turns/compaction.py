@@ -36,7 +36,7 @@ class SummaryRequest:
     is_last: bool
     is_transcript_cut: bool
     # The longest beginning of a summary that a request for its rest has room for.
-    draft_room: int
+    beginning_room: int
 
 
 class Compactor:
@@ -98,25 +98,27 @@ class Compactor:
         size = max(size - byte_size(tries.so_far), size // 2, _LEAST_PART_BYTES)
         part = compaction.next_part(text, tries.done_bytes, size)
         end = tries.done_bytes + byte_size(part)
-        draft_room = room * BYTES_PER_TOKEN - byte_size(instructions + tries.so_far + part)
-        prompt = compaction.summary_prompt(tries.so_far, part, tries.draft)
+        beginning_room = room * BYTES_PER_TOKEN - byte_size(instructions + tries.so_far + part)
+        prompt = compaction.summary_prompt(tries.so_far, part, tries.beginning)
         return SummaryRequest(
-            model, instructions, prompt, cap, end, end >= len(text), is_cut, draft_room
+            model, instructions, prompt, cap, end, end >= len(text), is_cut, beginning_room
         )
 
     def replied(self, turn: TurnDraft, request: SummaryRequest, reply: Reply) -> None:
         tries, said = turn.summary, compaction.summary_in(reply)
-        summary = compaction.continued(tries.draft, said or "")
+        summary = compaction.continued(tries.beginning, said or "")
         is_cut_off = reply.finish is Finish.LENGTH or said is None
-        can_go_on = tries.continuations < compaction.MAX_CONTINUATIONS and summary != tries.draft
-        has_room = byte_size(summary) <= request.draft_room and self._is_smaller(summary)
+        can_go_on = (
+            tries.continuations < compaction.MAX_CONTINUATIONS and summary != tries.beginning
+        )
+        has_room = byte_size(summary) <= request.beginning_room and self._is_smaller(summary)
         # A reply without a summary was paid for, so its model gets only one more try.
         if not summary and tries.failures:
             self._ask_next_model(turn)
         elif not summary:
             turn.summary = replace(tries, failures=1)
         elif is_cut_off and can_go_on and has_room:
-            turn.summary = replace(tries, draft=summary, continuations=tries.continuations + 1)
+            turn.summary = replace(tries, beginning=summary, continuations=tries.continuations + 1)
         else:
             is_truncated = tries.is_truncated or is_cut_off or request.is_transcript_cut
             turn.summary = replace(tries, is_truncated=is_truncated)
@@ -125,7 +127,7 @@ class Compactor:
     def _finish_part(self, turn: TurnDraft, request: SummaryRequest, summary: str) -> None:
         tries = turn.summary
         if not request.is_last:
-            tries = replace(tries, draft="", continuations=0, failures=0, resends=0)
+            tries = replace(tries, beginning="", continuations=0, failures=0, resends=0)
             turn.summary = replace(tries, done_bytes=request.end, so_far=summary)
             return
         if not self._is_smaller(summary) and tries.is_truncated:
@@ -162,7 +164,7 @@ class Compactor:
             self._do_without_summary(turn)
         else:
             tries = replace(turn.summary, failures=0, resends=0, shrinks=0)
-            turn.summary = replace(tries, model_index=index, draft="", continuations=0)
+            turn.summary = replace(tries, model_index=index, beginning="", continuations=0)
 
     def _do_without_summary(self, turn: TurnDraft) -> None:
         state, fault = turn.session.context, turn.summary.fault

@@ -31,6 +31,7 @@ from ..db.notifications import EVENTS
 from ..db.queries import actions, events, history, sessions, turns
 from ..db.rows import SessionRow, TurnRow
 from ..db.snapshots import Read, Snapshot, lock_session, lock_turn
+from ..rules.funds import Funds
 from ..rules.moves import TRANSITIONS
 from .views import turn_changed, turn_message
 
@@ -216,6 +217,7 @@ class Decided(NamedTuple, Generic[T]):
     turn: TurnRow | None
     session: SessionRow | None
     entries: tuple[Entry, ...]
+    funds: Funds | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -230,12 +232,12 @@ def decide(snapshot: Snapshot, decision: Callable[[TreeDraft], T]) -> Decided[T]
     try:
         result, changes = decision(draft), draft.changes()
         if not snapshot.session:
-            return Decided(result, changes, None, None, ())
+            return Decided(result, changes, None, None, (), None)
         session, turn = (
             draft.session(snapshot.session.id),
             snapshot.turn and draft.turn(snapshot.turn.id).row,
         )
-        return Decided(result, changes, turn, session.row, tuple(session.entries))
+        return Decided(result, changes, turn, session.row, tuple(session.entries), draft.seen_funds)
     except Unread as unread:
         return Undecided(unread.reads)
     finally:

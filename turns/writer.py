@@ -56,7 +56,7 @@ class Writer:
             if cached and isinstance(decided, Decided):
                 outcome = await commit(self.database.pool, cached, decided.changes, fence)
                 if isinstance(outcome, Committed):
-                    return self._publish(cached, decided, outcome)
+                    return self._publish(decided, outcome)
                 telemetry.conflicts.add(1)
             decided = None
             async with self.database.begin() as connection:
@@ -66,23 +66,28 @@ class Writer:
                     snapshot = replace(snapshot, facts={**snapshot.facts, **facts})
                 outcome = await commit(connection, snapshot, decided.changes, fence)
                 assert isinstance(outcome, Committed), "rows have changed under their locks"
-            return self._publish(snapshot, decided, outcome)
+            return self._publish(decided, outcome)
         except Outage as outage:
             if isinstance(decided, Decided):
                 raise InDoubt(outage, decided) from outage
             raise
 
-    def _publish(self, before: Snapshot, decided: Decided[T], committed: Committed) -> Written[T]:
+    def _publish(self, decided: Decided[T], committed: Committed) -> Written[T]:
         self.dispatcher.publish(decided.changes.effects)
-        after = Snapshot(committed.time, decided.session, decided.turn, before.funds)
+        after = Snapshot(committed.time, decided.session, decided.turn, decided.funds)
         return Written(decided.result, after, decided.entries)
 
     async def change_turn(
-        self, turn_id: str, decision: Callable[[TurnDraft], T], account_id: str | None = None
+        self,
+        turn_id: str,
+        decision: Callable[[TurnDraft], T],
+        account_id: str | None = None,
+        fence: Fence | None = None,
     ) -> T:
         """With an account, the turn must be one that the account can see."""
         lock = partial(lock_turn, turn_id=turn_id, account_id=account_id)
-        return (await self.apply(lambda draft: decision(draft.turn(turn_id)), lock)).result
+        written = await self.apply(lambda draft: decision(draft.turn(turn_id)), lock, fence=fence)
+        return written.result
 
     async def change_session(
         self, session_id: str, decision: Callable[[SessionDraft], T], account_id: str | None = None

@@ -72,6 +72,13 @@ _MATCHING = _WITH_USE.format(
         AND (w.subject <> '' OR w.scope = 'account')""",
     subject="w.subject",
 )
+_ONCE_PUT = _WITH_USE.format(
+    limits=f"""(SELECT account_id, {", ".join(KEY)}, coalesce(id, $8) AS id, $9::bigint AS amount
+        FROM (VALUES ($1::text, $3::text, $4::text, $5::text, $6::text, $7::boolean))
+            AS given (account_id, {", ".join(KEY)})
+        LEFT JOIN limits USING (account_id, {", ".join(KEY)})) l""",
+    subject="l.subject",
+)
 
 
 async def matching(
@@ -94,13 +101,20 @@ async def list_limits(
     return [Limit(**row) for row in rows]
 
 
-async def find_limit(
-    reader: Reader, account_id: str, day: date, key: Mapping[str, object]
-) -> Limit | None:
-    columns = ", ".join(f"l.{name}" for name in KEY)
-    query = f"{_ALL} AND ({columns}) = ($3, $4, $5, $6, $7)"
-    row = await reader.fetchrow(query, account_id, day, *(key[name] for name in KEY))
-    return Limit(**row) if row else None
+async def once_put(
+    reader: Reader,
+    account_id: str,
+    day: date,
+    limit_id: str,
+    amount: int,
+    key: tuple[tuple[str, object], ...],
+) -> Limit:
+    """The limit as `put` would leave it, with its use."""
+    values = dict(key)
+    [row] = await reader.fetch(
+        _ONCE_PUT, account_id, day, *(values[name] for name in KEY), limit_id, amount
+    )
+    return Limit(**row)
 
 
 async def root_of(reader: Reader, account_id: str, scope: str, subject: str) -> str | None:

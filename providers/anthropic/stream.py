@@ -9,7 +9,7 @@ from .. import failures
 from ..endings import finish_of
 from ..protocol import Json, Reader, without_empty
 from ..provider_tools import kind_of, meter_of
-from ..replies import Draft
+from ..replies import Segment
 from ..usage import count
 from . import usage
 from .request import CONTAINER
@@ -20,7 +20,7 @@ _TEXT_FIELDS = {"text": "text", "thinking": "thinking", "compaction": "content"}
 @dataclass(slots=True)
 class _Block:
     fields: Json
-    # The key of the draft that it goes into. Citations cut one message into many text blocks.
+    # The key of the segment that it goes into. Citations cut one message into many text blocks.
     key: int
     # Its streamed text, exactly as it came.
     pieces: list[str] = field(default_factory=list)
@@ -99,18 +99,18 @@ class MessagesReader(Reader):
             key = self._blocks[-1].key
         self._blocks.append(block := _Block(fields, key))
         if kind == "text":
-            draft = reply.draft(key, "message")
+            segment = reply.segment(key, "message")
             self._delta(block, {"type": "text_delta", "text": fields.get("text") or ""})
             for citation in fields.get("citations") or ():
-                draft.cite(citation)
+                segment.cite(citation)
         elif kind == "thinking":
             self._delta(block, {"type": "thinking_delta", "thinking": fields.get("thinking") or ""})
         elif kind == "redacted_thinking":
-            reply.draft(key, "reasoning")
+            reply.segment(key, "reasoning")
         else:
-            draft = reply.draft(key, "call" if kind == "tool_use" else "provider_tool")
-            draft.name, draft.provider_id = fields.get("name", ""), fields.get("id", "")
-            draft.is_done = False
+            segment = reply.segment(key, "call" if kind == "tool_use" else "provider_tool")
+            segment.name, segment.provider_id = fields.get("name", ""), fields.get("id", "")
+            segment.is_done = False
             if kind == "fallback":
                 reply.served_model = fields["to"]["model"]
         return block
@@ -127,10 +127,10 @@ class MessagesReader(Reader):
             case "signature_delta":
                 fields["signature"] = (fields.get("signature") or "") + delta["signature"]
             case "input_json_delta":
-                self.reply.add_arguments(self.reply.drafts[block.key], delta["partial_json"])
+                self.reply.add_arguments(self.reply.segments[block.key], delta["partial_json"])
             case "citations_delta":
                 fields["citations"] = [*(fields.get("citations") or ()), delta["citation"]]
-                self.reply.drafts[block.key].cite(delta["citation"])
+                self.reply.segments[block.key].cite(delta["citation"])
             case "compaction_delta":
                 block.pieces += filter(None, [delta.get("content")])
                 fields |= without_empty(delta | {"type": None, "content": None})
@@ -138,21 +138,21 @@ class MessagesReader(Reader):
                 block.is_intact = False
 
     def _stop(self, block: _Block) -> None:
-        draft, fields = self.reply.drafts[block.key], block.fields
-        if draft.kind not in ("call", "provider_tool"):
+        segment, fields = self.reply.segments[block.key], block.fields
+        if segment.kind not in ("call", "provider_tool"):
             return
-        if fields.get("input") and not draft.text:
-            self.reply.add_arguments(draft, json.dumps(fields["input"]))
-        if draft.kind == "call":
-            draft.is_done = block.is_intact
-            draft.opaque = without_empty({n: fields.get(n) for n in ("caller", "toolset_name")})
+        if fields.get("input") and not segment.text:
+            self.reply.add_arguments(segment, json.dumps(fields["input"]))
+        if segment.kind == "call":
+            segment.is_done = block.is_intact
+            segment.opaque = without_empty({n: fields.get(n) for n in ("caller", "toolset_name")})
             return
-        draft.is_done = None if draft.text else True
-        if "input" in fields or draft.text:
-            block.is_intact &= draft.is_whole
-            fields["input"] = json.loads(draft.text or "{}") if block.is_intact else {}
+        segment.is_done = None if segment.text else True
+        if "input" in fields or segment.text:
+            block.is_intact &= segment.is_whole
+            fields["input"] = json.loads(segment.text or "{}") if block.is_intact else {}
         if isinstance(results := fields.get("content"), list):
-            for use in self.reply.drafts.values():
+            for use in self.reply.segments.values():
                 if use.provider_id == fields.get("tool_use_id"):
                     for result in results:
                         use.cite(result)
@@ -186,24 +186,24 @@ class MessagesReader(Reader):
         texts: dict[int, list[Json]] = {}
         is_waiting = False
         for block in self._blocks:
-            draft, fields = reply.drafts[block.key], block.fields
+            segment, fields = reply.segments[block.key], block.fields
             if block.kind == "text":
                 texts.setdefault(block.key, []).append(block.whole())
-            elif draft.kind == "reasoning":
+            elif segment.kind == "reasoning":
                 # Other servers sign nothing. At Anthropic, only a block that was cut off is unsigned.
                 if block.is_intact and (
                     fields.get("signature") or fields.get("data") or not is_cut
                 ):
-                    draft.opaque = [block.whole()]
-            elif draft.kind == "provider_tool":
+                    segment.opaque = [block.whole()]
+            elif segment.kind == "provider_tool":
                 is_open = "input" in fields and fields.get("id") not in answered
-                if block.is_intact and draft.is_whole and not (is_open and is_cut):
-                    draft.opaque = [block.whole()]
+                if block.is_intact and segment.is_whole and not (is_open and is_cut):
+                    segment.opaque = [block.whole()]
                     is_waiting |= is_open
         for key, blocks in texts.items():
-            _keep_citations(reply.drafts[key], blocks)
+            _keep_citations(reply.segments[key], blocks)
         if (container := self._ending.get("container")) and (is_waiting or self._has_code_calls()):
-            reply.draft(CONTAINER, "provider_tool").opaque = [
+            reply.segment(CONTAINER, "provider_tool").opaque = [
                 {"type": CONTAINER, "id": container["id"]}
             ]
 
@@ -215,7 +215,7 @@ class MessagesReader(Reader):
         )
 
 
-def _keep_citations(draft: Draft, blocks: list[Json]) -> None:
+def _keep_citations(segment: Segment, blocks: list[Json]) -> None:
     """Cited text goes back block by block. A blank block is refused, so it joins its neighbour."""
     if not any(block.get("citations") for block in blocks):
         return
@@ -227,4 +227,4 @@ def _keep_citations(draft: Draft, blocks: list[Json]) -> None:
             blank = ""
         else:
             blank += block["text"]
-    draft.opaque = kept
+    segment.opaque = kept

@@ -10,24 +10,24 @@ from ...rules.schemas import is_json_object
 from ..choices import ChoicesReader
 from ..protocol import Json, without_empty
 from ..provider_tools import kind_of, meter_of
-from ..replies import Draft
+from ..replies import Segment
 
 
 @dataclass
 class ChatReader(ChoicesReader):
     def __post_init__(self) -> None:
         # The newest call at each index. Under None is the newest of all.
-        self._calls: dict[int | None, Draft] = {}
-        self._by_id: dict[str, Draft] = {}
+        self._calls: dict[int | None, Segment] = {}
+        self._by_id: dict[str, Segment] = {}
         self._has_sources = False
 
     def take(self, choice: Json, frame: Json) -> bool:
         has_output = self._delta(choice.get("delta") or {})
-        if "citations" in frame and not self._has_sources and "message" in self.reply.drafts:
+        if "citations" in frame and not self._has_sources and "message" in self.reply.segments:
             # Perplexity repeats its sources on every frame.
             self._has_sources = bool(frame["citations"])
             for source in frame.get("search_results") or frame["citations"] or ():
-                self.reply.drafts["message"].cite(source)
+                self.reply.segments["message"].cite(source)
         return has_output
 
     def _delta(self, delta: Json) -> bool:
@@ -40,12 +40,12 @@ class ChatReader(ChoicesReader):
                 self._think(thought, name)
                 break
         for detail in delta.get("reasoning_details") or ():
-            self._detail(reply.draft("reasoning", "reasoning"), detail)
+            self._detail(reply.segment("reasoning", "reasoning"), detail)
         self._content(content)
         if refusal := delta.get("refusal"):
             self._content({"type": "refusal", "refusal": refusal})
         for annotation in delta.get("annotations") or ():
-            reply.draft("message", "message").cite(annotation.get("url_citation") or {})
+            reply.segment("message", "message").cite(annotation.get("url_citation") or {})
         for fragment in delta.get("tool_calls") or ():
             self._call_fragment(fragment)
         if function := delta.get("function_call"):
@@ -65,24 +65,24 @@ class ChatReader(ChoicesReader):
                 for part in content:
                     self._content(part)
             case {"type": "thinking", "thinking": thought, **more}:
-                draft = self._think(_text_of(thought), "content")
-                draft.opaque |= without_empty({"signature": more.get("signature")})
+                segment = self._think(_text_of(thought), "content")
+                segment.opaque |= without_empty({"signature": more.get("signature")})
             case {"type": "refusal", "refusal": refusal}:
                 self.is_refusal = True
                 self._content(refusal)
             case {"text": text}:
                 self._content(text)
 
-    def _think(self, thought: Any, field: str) -> Draft:
+    def _think(self, thought: Any, field: str) -> Segment:
         self.reply.think("reasoning", _text_of(thought))
-        draft = self.reply.drafts["reasoning"]
-        draft.opaque = draft.opaque or {"field": field}
-        return draft
+        segment = self.reply.segments["reasoning"]
+        segment.opaque = segment.opaque or {"field": field}
+        return segment
 
-    def _detail(self, draft: Draft, detail: Json) -> None:
+    def _detail(self, segment: Segment, detail: Json) -> None:
         """OpenRouter streams each reasoning block in pieces, and wants the blocks back whole."""
-        draft.opaque = draft.opaque or {}
-        details: list[Json] = draft.opaque.setdefault("details", [])
+        segment.opaque = segment.opaque or {}
+        details: list[Json] = segment.opaque.setdefault("details", [])
         last = details[-1] if details else {}
         is_same = all(last.get(name) == detail.get(name) for name in ("type", "index"))
         # A signature closes its block, so more text is the next block's.
@@ -98,36 +98,36 @@ class ChatReader(ChoicesReader):
         arguments = arguments if isinstance(arguments, str | None) else json.dumps(arguments)
         index, given_id = fragment.get("index"), fragment.get("id") or ""
         arguments = arguments or ""
-        draft = self._calls.get(index)
+        segment = self._calls.get(index)
         if index is None and given_id:
             # Without an index, a new id beside a name is all that marks a new call.
-            draft = self._by_id.get(given_id) or (None if name else draft)
-        if not draft or _starts_call(draft, name, arguments, given_id):
+            segment = self._by_id.get(given_id) or (None if name else segment)
+        if not segment or _starts_call(segment, name, arguments, given_id):
             # Without arguments, this may be only an echo of the call before it.
-            is_doubtful = draft and draft.name == name and draft.text and not arguments
-            draft = self.reply.draft(("call", len(self.reply.drafts)), "call")
-            draft.is_done = False if is_doubtful else None
+            is_doubtful = segment and segment.name == name and segment.text and not arguments
+            segment = self.reply.segment(("call", len(self.reply.segments)), "call")
+            segment.is_done = False if is_doubtful else None
         elif arguments:
-            draft.is_done = None
-        self._calls[index] = self._calls[None] = draft
+            segment.is_done = None
+        self._calls[index] = self._calls[None] = segment
         if given_id:
-            self._by_id[given_id] = draft
-        draft.name, draft.provider_id = name or draft.name, draft.provider_id or given_id
-        draft.opaque = fragment.get("extra_content") or draft.opaque
-        self.reply.add_arguments(draft, arguments)
+            self._by_id[given_id] = segment
+        segment.name, segment.provider_id = name or segment.name, segment.provider_id or given_id
+        segment.opaque = fragment.get("extra_content") or segment.opaque
+        self.reply.add_arguments(segment, arguments)
 
     def _executed_tool(self, use: Json) -> None:
         """Groq shows each use of its own tools twice: when it starts, and with its results."""
-        draft = self.reply.draft(("executed", use.get("index")), "provider_tool")
-        if not draft.name:
-            draft.name, draft.is_done = use.get("type") or "tool", True
-            self.reply.add_arguments(draft, use.get("arguments") or "{}")
-            self.reply.shown_uses[meter_of(kind_of(draft.name))] += 1
+        segment = self.reply.segment(("executed", use.get("index")), "provider_tool")
+        if not segment.name:
+            segment.name, segment.is_done = use.get("type") or "tool", True
+            self.reply.add_arguments(segment, use.get("arguments") or "{}")
+            self.reply.shown_uses[meter_of(kind_of(segment.name))] += 1
         for result in (use.get("search_results") or {}).get("results") or ():
-            draft.cite(result)
+            segment.cite(result)
 
 
-def _starts_call(newest: Draft, name: str, arguments: str, given_id: str) -> bool:
+def _starts_call(newest: Segment, name: str, arguments: str, given_id: str) -> bool:
     """Some servers give every call the same index, and some every fragment a name and a new id."""
     if not name or not newest.name:
         return False

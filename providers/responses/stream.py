@@ -10,7 +10,7 @@ from .. import failures
 from ..endings import finish_of
 from ..protocol import Json, Reader, without_empty
 from ..provider_tools import kind_of, meter_of
-from ..replies import Draft, Kind
+from ..replies import Kind, Segment
 from ..usage import count, with_usage
 from .items import Item, Items
 
@@ -79,13 +79,13 @@ class ResponsesReader(Reader):
             case "reasoning_summary_part.added" if frame.get("summary_index"):
                 self._stream(self._items.find("reasoning", frame, index), "\n\n")
             case "function_call_arguments.delta":
-                draft = reply.draft(self._items.find("function_call", frame, index), "call")
-                if not draft.is_done:
-                    draft.is_done = False
-                    reply.add_arguments(draft, frame["delta"])
+                segment = reply.segment(self._items.find("function_call", frame, index), "call")
+                if not segment.is_done:
+                    segment.is_done = False
+                    reply.add_arguments(segment, frame["delta"])
             case "function_call_arguments.done":
                 item = self._items.find("function_call", frame, index)
-                self._arguments(reply.draft(item, "call"), frame)
+                self._arguments(reply.segment(item, "call"), frame)
             case "output_item.added":
                 self._describe(self._items.added(frame["item"], index), frame["item"])
             case "output_item.done":
@@ -112,70 +112,70 @@ class ResponsesReader(Reader):
         if whole.startswith(streamed := "".join(item.pieces)):
             self._stream(item, whole.removeprefix(streamed))
 
-    def _describe(self, item: Item, fields: Json) -> Draft:
-        draft = self.reply.draft(item, _kind(fields))
-        draft.kind, draft.name = _kind(fields), _name(fields) or draft.name
-        draft.provider_id = fields.get("call_id") or draft.provider_id or fields.get("id") or ""
+    def _describe(self, item: Item, fields: Json) -> Segment:
+        segment = self.reply.segment(item, _kind(fields))
+        segment.kind, segment.name = _kind(fields), _name(fields) or segment.name
+        segment.provider_id = fields.get("call_id") or segment.provider_id or fields.get("id") or ""
         if fields.get("phase") in ("commentary", "final_answer"):
-            draft.phase = fields["phase"]
-        draft.is_done = bool(draft.is_done)
-        return draft
+            segment.phase = fields["phase"]
+        segment.is_done = bool(segment.is_done)
+        return segment
 
     def _complete(self, item: Item, fields: Json) -> None:
         if item.type == "reasoning":
-            self._keep_reasoning(self.reply.draft(item, "reasoning"), fields)
+            self._keep_reasoning(self.reply.segment(item, "reasoning"), fields)
         if item.is_ended:
             return
-        draft = self._describe(item, fields)
-        draft.is_done = True
-        if draft.kind == "message":
+        segment = self._describe(item, fields)
+        segment.is_done = True
+        if segment.kind == "message":
             parts = fields.get("content") or ()
             self._is_refusal |= any(part.get("type") == "refusal" for part in parts)
             self._stream_rest(item, "".join(p.get("text") or p.get("refusal") or "" for p in parts))
             for annotation in (each for part in parts for each in part.get("annotations") or ()):
-                draft.cite(annotation)
-        elif draft.kind == "reasoning":
+                segment.cite(annotation)
+        elif segment.kind == "reasoning":
             parts = fields.get("summary") or fields.get("content") or ()
             self._stream_rest(item, "\n\n".join(part["text"] for part in parts))
-        elif draft.kind == "call":
-            self._arguments(draft, fields)
-            draft.opaque = without_empty(
+        elif segment.kind == "call":
+            self._arguments(segment, fields)
+            segment.opaque = without_empty(
                 {name: fields.get(name) for name in ("caller", "namespace")}
             )
             self.reply.is_rewritten |= item.type != "function_call"
         else:
-            self._provider_tool(draft, fields)
+            self._provider_tool(segment, fields)
         item.is_ended = True
 
-    def _keep_reasoning(self, draft: Draft, fields: Json) -> None:
+    def _keep_reasoning(self, segment: Segment, fields: Json) -> None:
         """From the item's own last frame. Some servers encrypt it only in the final response."""
         kept = without_empty({name: fields.get(name) for name in ("content", "encrypted_content")})
-        if kept and "encrypted_content" not in (draft.opaque or {}):
-            draft.opaque = {"type": "reasoning", "summary": fields.get("summary") or [], **kept}
+        if kept and "encrypted_content" not in (segment.opaque or {}):
+            segment.opaque = {"type": "reasoning", "summary": fields.get("summary") or [], **kept}
 
-    def _arguments(self, draft: Draft, source: Json) -> None:
+    def _arguments(self, segment: Segment, source: Json) -> None:
         arguments = source.get("arguments") or source.get("action") or source.get("operation")
         if "input" in source:
             arguments = {"input": source["input"]}
         if arguments:
             text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-            self.reply.add_arguments(draft, text, is_all=True)
-        draft.name = draft.name or source.get("name") or ""
-        draft.is_done = bool(draft.name) and source.get("status") != "incomplete"
+            self.reply.add_arguments(segment, text, is_all=True)
+        segment.name = segment.name or source.get("name") or ""
+        segment.is_done = bool(segment.name) and source.get("status") != "incomplete"
 
-    def _provider_tool(self, draft: Draft, fields: Json) -> None:
+    def _provider_tool(self, segment: Segment, fields: Json) -> None:
         action = dict(fields["action"]) if isinstance(fields.get("action"), dict) else {}
         for source in (*(action.pop("sources", None) or ()), *(fields.get("results") or ())):
-            draft.cite(source)
+            segment.cite(source)
         names = ("arguments", "input", "queries", "code", "revised_prompt")
         given = without_empty({name: fields.get(name) for name in names})
-        self.reply.add_arguments(draft, json.dumps(action or given), is_all=True)
+        self.reply.add_arguments(segment, json.dumps(action or given), is_all=True)
         if fields["type"] == "image_generation_call" and fields.get("result"):
             self.reply.images.append(Image(base64.b64decode(fields["result"])))
         if fields["type"] in _REPLAYED:
             dropped = ("created_by",) if _REPLAYED[fields["type"]] else ("created_by", "id")
-            draft.opaque = {name: value for name, value in fields.items() if name not in dropped}
-        if draft.name and self._is_billed(fields, action):
+            segment.opaque = {name: value for name, value in fields.items() if name not in dropped}
+        if segment.name and self._is_billed(fields, action):
             self.reply.shown_uses[meter_of(_xai_tool(fields) or kind_of(fields["type"]))] += 1
 
     def _is_billed(self, fields: Json, action: Json) -> bool:

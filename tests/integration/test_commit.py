@@ -87,6 +87,26 @@ async def test_only_a_real_change_counts_as_a_conflict(app, monkeypatch, by, exp
     assert len(conflicts) == expected
 
 
+@pytest.mark.parametrize(("micros", "terms"), [(10**8, {"max_concurrent_calls": 1}), (12_000, {})])
+async def test_a_turn_does_not_conflict_with_its_own_hold(app, monkeypatch, micros, terms):
+    conflicts = []
+    monkeypatch.setattr(telemetry, "conflicts", SimpleNamespace(add=conflicts.append))
+    app.sim.script(Reply(finish="refusal"))
+    session = await app.session(client=await app.new_account("small", micros, **terms))
+    turn = await (await session.start("go")).wait()
+    assert (turn.state, conflicts) == (pb.TURN_STATE_COMPLETED, [])
+
+
+async def test_a_commit_without_a_fence_notices_a_wake(deploy):
+    app = await deploy(worker=False)
+    turn_id = (await (await app.session()).start("go")).turn.id
+    async with app.node.database.begin() as connection:
+        cached = replace(await lock_turn(connection, turn_id), is_locked=False)
+    changes = decide(cached, lambda draft: draft.turn(turn_id).wake()).changes
+    await app.sql("UPDATE turns SET wake = wake + 1")
+    assert await commit(app.node.pool, cached, changes) == Conflict()
+
+
 async def test_a_lost_connection_is_an_outage_and_a_misused_one_is_not(app):
     pool = app.node.pool
     async with pool.acquire() as returned:
