@@ -40,8 +40,7 @@ x-turngate: &turngate
 x-server: &server
   <<: *turngate
   restart: unless-stopped
-  # Longer than `turns.drain_seconds`.
-  stop_grace_period: 35s
+  stop_grace_period: 15s
   depends_on:
     migrate: { condition: service_completed_successfully }
   healthcheck:
@@ -147,6 +146,8 @@ services:
   worker:
     <<: *server
     command: [worker]
+    # It exits as soon as its calls in flight have ended. A model call may take an hour.
+    stop_grace_period: 61m
 
 volumes:
   postgres:

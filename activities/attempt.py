@@ -21,6 +21,7 @@ from ..db.queries import reconciling, turns
 from ..db.rows import SessionRow, TurnRow
 from ..db.snapshots import lock_turn
 from ..isolation.shares import SERVICE, Share, Shares, working_for
+from ..process.drain import CutShort
 from ..process.node import Node
 from ..rules import images, sizes
 from ..rules.moves import CallModel, Compact, RunTools, Work
@@ -62,8 +63,14 @@ class TurnActivities:
         guard = Guard(self._node.database, args.turn_id, info.heartbeat_timeout.total_seconds())
         _record("schedule", (info.started_time - info.scheduled_time).total_seconds())
         try:
-            with telemetry.span("attempt", {telemetry.TURN: args.turn_id}), guard.watching():
+            with (
+                telemetry.span("attempt", {telemetry.TURN: args.turn_id}),
+                self._node.drain.in_flight(),
+                guard.watching(),
+            ):
                 outcome = await self._attempt(args, guard)
+        except CutShort:
+            outcome = await self._hand_over(guard)
         except Superseded:
             outcome = Outcome("again" if guard.fence else "outage", "it was superseded")
         except NotFound:
@@ -72,12 +79,10 @@ class TurnActivities:
             log.warning("Postgres is unavailable", error=str(error))
             outcome = Outcome("outage", "Postgres is unavailable")
         except asyncio.CancelledError:
-            if not activity.is_worker_shutdown():
-                # Its workflow has timed it out, or has been terminated.
-                with suppress(Outage):
-                    await reconciling.check_now(self._node.pool, args.turn_id)
-                raise
-            outcome = await self._hand_over(guard)
+            # Its workflow has timed it out, or has been terminated.
+            with suppress(Outage):
+                await reconciling.check_now(self._node.pool, args.turn_id)
+            raise
         except Exception as error:
             log.exception("an attempt crashed")
             # The message may quote content, which never goes to Temporal.
@@ -117,7 +122,8 @@ class TurnActivities:
         )
         if claim.result:
             guard.protect(Fence(row.id, row.generation))
-            row = await self._work(claim, guard)
+            if not activity.is_worker_shutdown():
+                row = await self._work(claim, guard)
         if row.state is State.RUNNING:
             return await self._hand_over(guard)
         if row.state.is_final and (hooks := self._node.runtime.hooks):
@@ -141,7 +147,9 @@ class TurnActivities:
             ) as toolbox:
                 _record("tools", time.monotonic() - loaded)
                 prompter = Prompter(turn, runtime, toolbox, store)
-                caller = ModelCaller(turn, runtime, node.writer, node.settings.trace_content)
+                caller = ModelCaller(
+                    turn, runtime, node.writer, node.drain, node.settings.trace_content
+                )
                 stepper = Stepper(
                     turn, runtime, guard, prompter, caller, toolbox, store, node.deltas
                 )

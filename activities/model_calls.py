@@ -26,6 +26,7 @@ from ..contracts.models import (
 from ..contracts.money import TOKEN_METERS, Report, Usage
 from ..contracts.text import byte_size
 from ..contracts.turns import Purpose
+from ..process.drain import Drain
 from ..process.runtime import Runtime
 from ..providers import provider_tools
 from ..providers.pacing import Rest
@@ -49,8 +50,9 @@ class ModelCaller:
 
     turn: ClaimedTurn
     runtime: Runtime
-    # For what may have to be recorded after the attempt has lost its turn.
+    # For what may outlast the attempt: a title's call, or the real usage of a superseded one.
     writer: Writer
+    drain: Drain
     trace_content: bool
 
     def single_prompt(

@@ -5,6 +5,7 @@ from datetime import timedelta
 from functools import partial
 
 from temporalio import activity
+from temporalio.exceptions import ApplicationError
 
 from ..artifacts import store
 from ..contracts import temporal
@@ -20,13 +21,17 @@ class Sweep:
     @activity.defn(name=temporal.SWEEP_ACTIVITY)
     async def run(self) -> None:
         sweeping = asyncio.create_task(self.enforce_retention())
+        stopping = asyncio.create_task(activity.wait_for_worker_shutdown())
         try:
             while not sweeping.done():
+                if stopping.done():
+                    raise ApplicationError("its worker shut down")
                 activity.heartbeat()
-                await asyncio.wait([sweeping], timeout=10)
+                await asyncio.wait([sweeping, stopping], timeout=10, return_when="FIRST_COMPLETED")
             sweeping.result()
         finally:
             sweeping.cancel()
+            stopping.cancel()
 
     async def enforce_retention(self) -> None:
         node, database, kept = self._node, self._node.database, self._node.config.retention

@@ -10,6 +10,7 @@ from ..contracts.history import Step, Text, UserMessage
 from ..contracts.models import Model, Reply
 from ..contracts.money import Report, Usage
 from ..contracts.text import head_and_tail, one_line
+from ..process.drain import CutShort
 from ..turns.claimed import ClaimedTurn, Superseded
 from ..turns.sessions import admit_title, end_title
 from .model_calls import ModelCaller
@@ -57,7 +58,7 @@ async def _write_title(turn: ClaimedTurn, caller: ModelCaller, model: Model) -> 
     if not admitted:
         return
     with caller.start(admitted, request) as call:
-        with suppress(asyncio.CancelledError):
+        with suppress(CutShort, asyncio.CancelledError), caller.drain.in_flight():
             await call.send()
         if isinstance(reply := call.result, Reply):
             title = one_line(Step("", "", reply.blocks).text, 60).strip("\"'*# ")

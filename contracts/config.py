@@ -263,8 +263,8 @@ class SinkConfig(Section):
 class TurnsConfig(Section):
     attempt_timeout_seconds: Seconds = 12
     """A worker that is silent for this long loses its turns."""
-    drain_seconds: Seconds = 25
-    """After SIGTERM, how long calls in flight may take to finish."""
+    drain_seconds: Seconds | None = None
+    """After SIGTERM, calls in flight are cut off this much later. Unset, each runs to its own deadline."""
     retry_base_seconds: Seconds = 1
     """The unit of backoff after a provider's or a sink's failure."""
     budget_wait_seconds: Seconds = DAY

@@ -25,6 +25,7 @@ from ..providers.http import http_client
 from ..tools.mcp_pool import McpPool
 from ..turns.deltas import DeltaWriter
 from ..turns.writer import Writer
+from .drain import Drain
 from .runtime import load_runtime
 
 log = structlog.get_logger()
@@ -50,7 +51,7 @@ class Node:
         self.writer = Writer(database, Dispatcher(database, self.workflows))
         self.deltas = DeltaWriter(database, settings.busy_streams)
         self.mcp = McpPool()
-        self.stopping = asyncio.Event()
+        self.drain = Drain()
         self.api_port = 0
         self._reloading = asyncio.Lock()
 
@@ -60,6 +61,9 @@ class Node:
 
     def store(self, account_id: str, root_session_id: str) -> Store:
         return Store(self.database, self.bucket, self.config, account_id, root_session_id)
+
+    def stop(self) -> None:
+        self.drain.begin(self.config.turns.drain_seconds)
 
     async def readiness(self) -> dict[str, str]:
         """The API needs only Postgres: turns that it accepts wait for Temporal."""
@@ -71,7 +75,7 @@ class Node:
             name: type(error.__cause__ or error).__name__ if error else "ok"
             for name, error in zip(pings, results, strict=True)
         }
-        return found | {"process": "draining" if self.stopping.is_set() else "ok"}
+        return found | {"process": "draining" if self.drain.begun.is_set() else "ok"}
 
     async def reload(self, path: Path | None) -> None:
         """Reloads that find the file as it is being served change nothing, so they merge."""

@@ -22,10 +22,12 @@ from ..providers.catalog import Catalog
 from ..providers.keys import KeyRing
 from .migration import prepare
 from .observability import configure_logging, exporting
-from .serving import serve_until_stopped
+from .serving import Role, serve_until_stopped
 
 DEV_ACCOUNT = "dev"
 DEV_CREDIT_MICROS = 100_000_000
+# Whoever presses Ctrl-C wants their prompt back, and the next start takes the turns up again.
+_DRAIN_SECONDS = 2
 
 
 def run_everything(path: Path | None, data_dir: Path, with_worker: bool) -> None:
@@ -76,9 +78,8 @@ def run_everything(path: Path | None, data_dir: Path, with_worker: bool) -> None
 
         async def run() -> None:
             await prepare(settings, create_bucket=True)
-            await serve_until_stopped(
-                settings, path, ["api", "worker"] if with_worker else ["api"], announce
-            )
+            roles: list[Role] = ["api", "worker"] if with_worker else ["api"]
+            await serve_until_stopped(settings, path, roles, announce, _DRAIN_SECONDS)
 
         try:
             with exporting(settings, "dev"):

@@ -40,7 +40,7 @@ async def running(settings: Settings, config: Config, *roles: Role) -> AsyncIter
             from .worker_role import working
 
             await stack.enter_async_context(working(node))
-        stack.callback(node.stopping.set)
+        stack.callback(node.stop)
         yield node
 
 
@@ -49,7 +49,9 @@ async def serve_until_stopped(
     path: Path | None,
     roles: list[Role],
     on_ready: Callable[[Node], Awaitable[None]] | None = None,
+    usual_drain_seconds: float | None = None,
 ) -> None:
+    """`usual_drain_seconds` applies if the configuration sets no `drain_seconds`."""
     loop = asyncio.get_running_loop()
     loop.set_default_executor(BLOCKING_CALLS)
     started: list[Node] = []
@@ -62,7 +64,7 @@ async def serve_until_stopped(
         running(settings, load_config(path), *roles) as node,
     ):
         for stop in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(stop, node.stopping.set)
+            loop.add_signal_handler(stop, _on_stop_signal, node, usual_drain_seconds)
         loop.add_signal_handler(
             signal.SIGHUP, lambda: node.database.background.spawn("reload", node.reload(path))
         )
@@ -72,13 +74,24 @@ async def serve_until_stopped(
         if on_ready:
             await on_ready(node)
         log.info("ready", roles=roles, **({"port": node.api_port} if node.api_port else {}))
-        await node.stopping.wait()
+        await node.drain.begun.wait()
         log.info("draining")
-        loop.call_later(node.config.turns.drain_seconds + _LAST_SECONDS, _abandon)
+        last_resort = asyncio.create_task(_abandon_if_stuck(node))
+    last_resort.cancel()
 
 
-def _abandon() -> None:
+def _on_stop_signal(node: Node, usual_drain_seconds: float | None) -> None:
+    if node.drain.begun.is_set():
+        log.warning("a second signal cuts the drain short")
+        node.drain.cut_short()
+    else:
+        node.drain.begin(node.config.turns.drain_seconds or usual_drain_seconds)
+
+
+async def _abandon_if_stuck(node: Node) -> None:
     """With Temporal away, its SDK would go on reporting attempts for minutes. Nothing is lost."""
+    await node.drain.over.wait()
+    await asyncio.sleep(_LAST_SECONDS)
     log.error("the drain did not end in time")
     os._exit(1)
 

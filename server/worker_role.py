@@ -17,7 +17,7 @@ from ..db.notifications import ATTEMPTS
 from ..dispatch import connection
 from ..process.node import Node
 from ..workflows.sweep import SweepWorkflow
-from ..workflows.turn import TurnWorkflow
+from ..workflows.turn import LONGEST_ATTEMPT, TurnWorkflow
 
 WORKFLOWS = [TurnWorkflow, SweepWorkflow]
 
@@ -39,7 +39,8 @@ def _worker(node: Node) -> Worker:
         max_heartbeat_throttle_interval=timeout * BEAT_SHARE / 2,
         # A dead worker's cached workflows must not hold up their turns' recovery.
         sticky_queue_schedule_to_start_timeout=max(timeout / 6, timedelta(seconds=1)),
-        graceful_shutdown_timeout=timedelta(seconds=turns.drain_seconds),
+        # The node's drain decides when attempts are cut short, since a second signal may do so too.
+        graceful_shutdown_timeout=LONGEST_ATTEMPT,
     )
 
 
@@ -54,11 +55,12 @@ async def working(node: Node) -> AsyncIterator[None]:
     await upkeep.start()
     worker = _worker(node)
     polling = asyncio.create_task(worker.run())
-    polling.add_done_callback(lambda _: node.stopping.set())
+    polling.add_done_callback(lambda _: node.stop())
     try:
         await asyncio.sleep(0)
         yield
     finally:
         await worker.shutdown()
+        await node.drain.over.wait()
         await upkeep.stop()
         await polling

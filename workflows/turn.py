@@ -20,7 +20,7 @@ _ATTEMPTS_SHOWN = 10
 # and the reconciler ends the turn.
 _MAX_CRASHES = 20
 # Heartbeats find a dead attempt. This only has to outlast any real one.
-_LONGEST_ATTEMPT = timedelta(days=30)
+LONGEST_ATTEMPT = timedelta(days=30)
 
 
 def _in_words(outcome: Outcome) -> str:
@@ -105,7 +105,7 @@ class TurnWorkflow:
                 AttemptArgs(args.turn_id, number, fault, self._is_cancel_requested),
                 result_type=Outcome,
                 summary=f"attempt {number}",
-                start_to_close_timeout=_LONGEST_ATTEMPT,
+                start_to_close_timeout=LONGEST_ATTEMPT,
                 heartbeat_timeout=timedelta(seconds=args.attempt_timeout_seconds),
                 retry_policy=RetryPolicy(maximum_attempts=1),
             )

@@ -122,39 +122,6 @@ async def test_a_turn_that_loses_five_workers_in_a_row_fails_and_its_session_goe
     assert (await session.run("again")).output == "You said: again"
 
 
-async def test_sigterm_handovers_do_not_count_as_lost_workers(deploy):
-    app = await deploy(worker=False)
-    gates = [Gate() for _ in range(6)]
-    app.sim.script(*(Reply("never", gate=gate) for gate in gates), "At last")
-    run = await (await app.session()).start("go")
-    for gate in gates:
-        async with app.node_for("worker"):
-            await gate.reached()
-    await app.start_node("worker")
-    assert (await run.result()).output == "At last"
-    assert {d.reason for d in await app.events(run.turn.session_id, "output_discarded")} == {
-        "handover"
-    }
-
-
-async def test_draining_lets_the_call_in_flight_finish_and_then_hands_over(deploy):
-    app = await deploy(worker=False, turns={"drain_seconds": 60})
-    worker = await app.spawn("worker")
-    app.sim.script(
-        Reply("Kept words", [Call("lookup", {"key": "a"})], gate=(gate := Gate(1))), "Done"
-    )
-    run = await (await app.session("lookup")).start("go")
-    await gate.reached()
-    worker.send(signal.SIGTERM)
-    await until(lambda: "draining" in worker.log.read_text())
-    gate.open()
-    await until(lambda: not worker.is_running)
-    assert worker.stop() == 0
-    await app.start_node("worker")
-    assert (await run.result()).output == "Done"
-    assert [record.outcome for record in await app.usage()] == ["completed"] * 2
-
-
 async def test_an_accepted_turn_runs_although_its_api_died_without_reaching_temporal(deploy):
     app = await deploy()
     api = await app.spawn("api", TURNGATE_TEMPORAL_ADDRESS=f"127.0.0.1:{free_port()}")

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import subprocess
 from contextlib import nullcontext
 
@@ -12,6 +13,7 @@ import pytest
 from support.certificates import certificate
 from support.deployment import ADMIN_KEY, TESTS, clean_environ, with_database
 from support.waiting import refused
+from turngate.contracts.config import ProviderConfig
 from turngate.contracts.proxies import proxy_for
 from turngate.contracts.settings import Settings
 from turngate.devstack.install import programs
@@ -53,6 +55,14 @@ def test_the_compose_file_builds_its_image_once_and_never_pulls_it():
     assert [name for name, service in ours.items() if "build" in service] == ["migrate"]
     assert {service["pull_policy"] for service in ours.values()} == {"never"}
     assert all("migrate" in ours[name]["depends_on"] for name in set(ours) - {"migrate"})
+
+
+def test_the_compose_file_gives_a_worker_time_for_its_longest_call():
+    hours, minutes = re.match(
+        r"(\d+)h(\d+)m", compose_services()["worker"]["stop_grace_period"]
+    ).groups()
+    longest = ProviderConfig.model_fields["total_seconds"].default
+    assert int(hours) * 3600 + int(minutes) * 60 > longest
 
 
 def test_the_compose_file_passes_a_proxy_on_but_not_for_its_own_services(monkeypatch):

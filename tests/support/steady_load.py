@@ -1,0 +1,43 @@
+"""A load that goes on while processes and services are restarted."""
+
+import asyncio
+
+from turngate.client import pb
+from turngate.testing import Call, Reply
+
+from .tools import effects
+from .waiting import until
+
+
+class SteadyLoad:
+    """Two API processes and three workers, which run turns with a side effect until told to stop."""
+
+    async def start(self, app):
+        self.app, self.turns, self.is_over = app, [], False
+        self.processes = await asyncio.gather(
+            *(app.spawn(role) for role in ["api"] * 2 + ["worker"] * 3)
+        )
+        both = f"ipv4:{self.processes[0].address},{self.processes[1].address}"
+        client = app.connect(app.client.key, both, retry_seconds=300)
+        effect = Call("effect", {"log": str(app.folder / "effects")})
+        app.sim.respond = lambda r: Reply("a b c d", [effect] * (r.last.role == "user"), delay=0.1)
+        self.lanes = asyncio.gather(*(self._lane(client) for _ in range(6)))
+        await self.progress()
+        return self
+
+    async def _lane(self, client):
+        while not self.is_over:
+            self.turns.append(
+                await (await (await client.create_session(tools=["effect"])).start("go")).wait()
+            )
+
+    async def progress(self):
+        goal = len(self.turns) + 6
+        await until(lambda: len(self.turns) >= goal or self.lanes.done())
+
+    async def finish(self):
+        await self.progress()
+        self.is_over = True
+        await self.lanes
+        assert {turn.stop_reason for turn in self.turns} == {pb.STOP_REASON_ANSWERED}
+        return effects(self.app.folder / "effects")
