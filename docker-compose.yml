@@ -48,6 +48,12 @@ x-server: &server
     interval: 5s
     start_period: 30s
 
+x-temporal-tools: &temporal-tools
+  image: temporalio/admin-tools:${TEMPORAL_VERSION:-1.31.0}
+  entrypoint: [sh, /set-up-temporal.sh]
+  volumes:
+    - ./infra/set-up-temporal.sh:/set-up-temporal.sh:ro
+
 services:
   postgres:
     image: postgres:17.6
@@ -62,8 +68,20 @@ services:
       interval: 2s
       retries: 30
 
+  temporal-schema:
+    <<: *temporal-tools
+    command: [schema]
+    environment:
+      SQL_PLUGIN: postgres12
+      SQL_HOST: postgres
+      SQL_PORT: "5432"
+      SQL_USER: turngate
+      SQL_PASSWORD: ${POSTGRES_PASSWORD:-turngate}
+    depends_on:
+      postgres: { condition: service_healthy }
+
   temporal:
-    image: temporalio/auto-setup:1.29.1
+    image: temporalio/server:${TEMPORAL_VERSION:-1.31.0}
     restart: unless-stopped
     environment:
       DB: postgres12
@@ -71,17 +89,24 @@ services:
       POSTGRES_SEEDS: postgres
       POSTGRES_USER: turngate
       POSTGRES_PWD: ${POSTGRES_PASSWORD:-turngate}
-      DYNAMIC_CONFIG_FILE_PATH: config/dynamicconfig/turngate.yaml
-      # Postgres visibility has room for ten keyword attributes, and Turngate needs five.
-      SKIP_ADD_CUSTOM_SEARCH_ATTRIBUTES: "true"
+      BIND_ON_IP: 0.0.0.0
+      DYNAMIC_CONFIG_FILE_PATH: /etc/temporal/config/dynamicconfig/turngate.yaml
     volumes:
       - ./infra/temporal.yaml:/etc/temporal/config/dynamicconfig/turngate.yaml:ro
     depends_on:
-      postgres: { condition: service_healthy }
+      temporal-schema: { condition: service_completed_successfully }
     healthcheck:
-      test: [CMD, temporal, workflow, count, --address, "temporal:7233"]
+      test: [CMD, nc, -z, 127.0.0.1, "7233"]
       interval: 3s
       retries: 60
+
+  temporal-namespace:
+    <<: *temporal-tools
+    command: [namespace]
+    environment:
+      TEMPORAL_ADDRESS: temporal:7233
+    depends_on:
+      temporal: { condition: service_healthy }
 
   temporal-ui:
     image: temporalio/ui:2.42.1
@@ -135,7 +160,7 @@ services:
     command: [migrate, --create-bucket]
     depends_on:
       postgres: { condition: service_healthy }
-      temporal: { condition: service_healthy }
+      temporal-namespace: { condition: service_completed_successfully }
       s3: { condition: service_healthy }
 
   api:

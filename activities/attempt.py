@@ -59,8 +59,8 @@ class TurnActivities:
     async def run_attempt(self, args: AttemptArgs) -> Outcome:
         structlog.contextvars.bind_contextvars(turn=args.turn_id)
         info = activity.info()
-        assert info.heartbeat_timeout
-        guard = Guard(self._node.database, args.turn_id, info.heartbeat_timeout.total_seconds())
+        timeout = self._node.config.turns.attempt_timeout_seconds
+        guard = Guard(self._node.database, args.turn_id, timeout)
         _record("schedule", (info.started_time - info.scheduled_time).total_seconds())
         try:
             with (
@@ -101,9 +101,7 @@ class TurnActivities:
                 return bool(share and stack.enter_context(share))
 
             info = activity.info()
-            assert info.heartbeat_timeout
-            silence = info.heartbeat_timeout / 2
-            claimant = claims.Claimant(self._node.id, args, info.scheduled_time, silence, has_room)
+            claimant = claims.Claimant(self._node.id, args, info.scheduled_time, has_room)
             # Until the claim says whose turn it is, its workflow's key for fairness stands in.
             stack.enter_context(working_for(info.priority.fairness_key or SERVICE))
             return await self._claim_and_work(claimant, guard)

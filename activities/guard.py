@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 import anyio
 from temporalio import activity
@@ -12,9 +13,11 @@ from ..db.fence import Fence
 from ..db.queries.turns import read_generation
 from ..turns.claimed import Superseded
 
-# The share of the attempt timeout between two heartbeats. Each is a write for Temporal, and so is
-# the timer that looks at them; at just under a half, two beats share a timer.
-BEAT_SHARE = 0.45
+# An attempt looks this often in each attempt timeout at whether it should send a heartbeat.
+TICKS_PER_TIMEOUT = 2.5
+# With nothing new to say it sends one after this many ticks, or 48 seconds by default. The answer
+# is how it learns that its workflow has been terminated.
+_QUIET_TICKS = 10
 # A response that has already arrived may still be read, so that its real usage is recorded.
 _LAST_READ_SECONDS = 0.03
 
@@ -26,25 +29,30 @@ class Guard:
         self.fence: Fence | None = None
         self._database = database
         self._turn_id = turn_id
-        self._interval = timeout_seconds * BEAT_SHARE
+        # Temporal's own timeout is shorter for an attempt that the last release has scheduled.
+        backstop = (activity.info().heartbeat_timeout or timedelta.max).total_seconds()
+        self._tick_seconds = min(timeout_seconds, backstop) / TICKS_PER_TIMEOUT
+        self._quiet_ticks = min(_QUIET_TICKS, backstop / self._tick_seconds / 3)
         self._scope = anyio.CancelScope()
         self._is_doubted = False
 
     @contextmanager
     def _beating(self) -> Iterator[None]:
-        """The first beat is not sent at once, so a short attempt costs Temporal none."""
+        """Each heartbeat is a write for Temporal, so a short attempt sends none, and a long one few."""
         later = asyncio.get_running_loop().call_later
         timer: asyncio.TimerHandle
 
-        def beat(number: int) -> None:
+        def tick(number: int, said: str, quiet: int) -> None:
             nonlocal timer
-            timer = later(self._interval, beat, number + 1)
-            activity.heartbeat(self.doing)
+            if self.doing != said or quiet >= self._quiet_ticks:
+                activity.heartbeat(self.doing)
+                said, quiet = self.doing, 0
+            timer = later(self._tick_seconds, tick, number + 1, said, quiet + 1)
             # The notification that the attempt has been superseded can be lost.
             if number % 2 == 0:
                 self.doubt()
 
-        timer = later(self._interval, beat, 1)
+        timer = later(self._tick_seconds, tick, 1, "", 1)
         try:
             yield
         finally:

@@ -2,30 +2,41 @@
 
 import asyncio
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 from itertools import compress
 
 from ..contracts.errors import NotFound
-from ..db.effects import Wake
-from ..db.queries import actions, model_calls, reconciling
+from ..db.queries import actions, model_calls, reconciling, workers
+from ..db.queries.reconciling import DueTurn
 from ..process.node import Node
 from ..turns import repairs
 from ..turns.actions import end_lapsed_claim
 
 
 async def check_workflows(node: Node) -> None:
-    async def check(turn: Wake, needs_wake: bool) -> bool:
+    timeout = timedelta(seconds=node.config.turns.attempt_timeout_seconds)
+
+    async def check(turn: DueTurn, gone: set[str]) -> bool:
         """Returns whether Temporal answered."""
-        if (is_open := await node.workflows.reach(turn, with_wake=needs_wake)) is False:
+
+        def why_stranded(worker_id: str, started: datetime) -> str | None:
+            if worker_id in gone:
+                return "its worker was lost"
+            # Temporal's message to the worker has been lost, or the worker's answer.
+            is_overdue = turn.now - max(started, turn.progress_time) > timeout
+            return "its worker did not report" if is_overdue and worker_id != turn.holder else None
+
+        is_open = await node.workflows.check(turn.wake, turn.needs_wake, why_stranded)
+        if is_open is False:
             with suppress(NotFound):
-                await node.writer.change_turn(turn.id, repairs.close_orphan)
+                await node.writer.change_turn(turn.wake.id, repairs.close_orphan)
         return is_open is not None
 
-    while True:
-        due = await reconciling.take_due_turns(node.pool)
-        answered = await asyncio.gather(*(check(*each) for each in due))
-        if sent := [turn for turn, needs_wake in compress(due, answered) if needs_wake]:
+    while due := await reconciling.take_due_turns(node.pool):
+        gone = await workers.all_gone(node.pool)
+        answered = await asyncio.gather(*(check(turn, gone) for turn in due))
+        if sent := [turn.wake for turn in compress(due, answered) if turn.needs_wake]:
             await reconciling.mark_delivered(node.pool, sent)
         if len(due) < reconciling.BATCH or not all(answered):
             return

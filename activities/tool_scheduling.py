@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import anyio
 from temporalio.activity import is_worker_shutdown
 
-from ..contracts.history import Step
+from ..contracts.history import Call, Step
 from ..contracts.progress import PendingCall
 from ..contracts.turns import State
 from ..db.notifications import Notifications
@@ -24,7 +24,6 @@ async def run_tools(
 ) -> None:
     step = next(entry.item for entry in reversed(turn.context) if isinstance(entry.item, Step))
     calls = {call.id: call for call in step.calls}
-    guard.doing = f"step {turn.progress.steps.count}: running {len(calls)} tool calls"
     slots = asyncio.Semaphore(tools.runtime.config.turns.parallel_tools)
     serial: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -52,6 +51,7 @@ async def run_tools(
                     if pending.call_id not in running:
                         running[pending.call_id] = asyncio.create_task(run(pending))
                         running[pending.call_id].add_done_callback(lambda _: news.set())
+                guard.doing = _in_words(turn, tools, [calls[call_id] for call_id in running])
                 await news.wait()
                 news.clear()
                 for call_id in [call_id for call_id, task in running.items() if task.done()]:
@@ -65,3 +65,10 @@ async def run_tools(
             task.cancel()
         with anyio.CancelScope(shield=True):
             await asyncio.gather(*running.values(), return_exceptions=True)
+
+
+def _in_words(turn: ClaimedTurn, tools: ToolRunner, calls: list[Call]) -> str:
+    """A name that is no tool's is the model's own text, which must not reach Temporal."""
+    names = sorted({call.name for call in calls if call.name in tools.toolbox.tools})
+    shown = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    return f"step {turn.progress.steps.count}: running {shown or 'tool calls'}"

@@ -5,11 +5,12 @@ from datetime import timedelta
 from functools import partial
 
 from ..contracts import telemetry
-from ..db.queries import feed, reconciling, workers
+from ..db.queries import feed, reconciling
 from ..db.queries.sinks import sink_status
 from ..isolation.background import Background
 from ..process.node import Node
 from . import reconciler
+from .liveness import Liveness
 from .sinks import Sink
 
 # A worker's holds lapse when it has been gone for this many attempt timeouts.
@@ -20,6 +21,7 @@ class Upkeep:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._loops = Background()
+        self._liveness = Liveness(node)
         self._sinks: dict[tuple[str, str], asyncio.Task[None]] = {}
 
     @property
@@ -28,8 +30,7 @@ class Upkeep:
 
     async def start(self) -> None:
         node, repeat = self._node, self._loops.repeat
-        await workers.show_alive(node.pool, node.id)
-        repeat("show alive", partial(workers.show_alive, node.pool, node.id), self._timeout / 6)
+        await self._liveness.start()
         repeat("reconcile", partial(reconciler.check_workflows, node), 1)
         repeat("settle lapsed holds", self._settle_lapsed_holds, self._timeout / 2)
         repeat("end lapsed claims", partial(reconciler.end_lapsed_claims, node), 1)
@@ -38,6 +39,7 @@ class Upkeep:
 
     async def stop(self) -> None:
         await self._loops.close()
+        await self._liveness.stop()
 
     async def _settle_lapsed_holds(self) -> None:
         lease = timedelta(seconds=_LEASE_TIMEOUTS * self._timeout)

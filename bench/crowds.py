@@ -24,7 +24,10 @@ async def slow_streams(rig, count=1000):
         worker = psutil.Process(turngate.workers[0].pid)
         before = peak = worker.memory_info().rss
         await many(start, count, 32)
-        ending = asyncio.gather(*endings)
+        ending, started = asyncio.gather(*endings), time.perf_counter()
+        spent = cpu_seconds(rig.stack.temporal)
+        await asyncio.wait([ending], timeout=100)
+        cores = (cpu_seconds(rig.stack.temporal) - spent) / (time.perf_counter() - started)
         while not ending.done():
             peak = max(peak, worker.memory_info().rss)
             at_once = max(at_once, await turngate.sql.fetchval("SELECT open_calls FROM accounts"))
@@ -32,7 +35,7 @@ async def slow_streams(rig, count=1000):
     lost = sum(turn.execution_generation != 1 for turn in ending.result())
     print(
         f"{count} slow streams completed, {at_once} open at once; {lost} lost an attempt; "
-        f"{(peak - before) / at_once / 2**20:.2f} MiB each"
+        f"{(peak - before) / at_once / 2**20:.2f} MiB each; Temporal used {cores:.2f} of a core"
     )
 
 

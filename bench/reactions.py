@@ -1,8 +1,7 @@
-"""How soon Turngate reacts: to a cancel, to a killed worker, and to being started."""
+"""How soon Turngate reacts: to a cancel, to a delta, and to being started."""
 
 import asyncio
 import os
-import signal
 import statistics
 import time
 
@@ -35,26 +34,6 @@ async def cancel(rig):
         f"CancelTurn to a closed provider stream: median {statistics.median(times):.0f} ms, "
         f"most {max(times):.0f} ms"
     )
-
-
-async def recovery(rig):
-    async with Turngate(rig) as turngate:
-        times = []
-        # Just after a heartbeat, between two, and just before the next.
-        for seconds in (5.5, 8, 10.6):
-            run = await (await turngate.client.create_session(model="1-120-1000")).start("go")
-            await first_delta(run)
-            victim = turngate.workers.pop()
-            await asyncio.gather(turngate.add_worker(), asyncio.sleep(seconds))
-            started = time.perf_counter()
-            victim.stop(signal.SIGKILL)
-            async for update in run:
-                if update.event.HasField("output_discarded"):
-                    break
-            await first_delta(run)
-            times.append(time.perf_counter() - started)
-            await run.cancel()
-    print(f"kill -9 to text from another worker: {min(times):.1f} to {max(times):.1f} s")
 
 
 async def warm_start(rig):

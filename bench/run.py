@@ -7,7 +7,8 @@ from comparison import peers
 from crowds import slow_streams, waiting_turns
 from database_work import footprint, long_session, long_turn, temporal_history
 from neighbours import neighbours
-from reactions import cancel, delta_lag, recovery, warm_start
+from reactions import cancel, delta_lag, warm_start
+from recovery import recovery
 from rig import open_rig
 from stored_data import admission, ten_times_the_data
 

@@ -155,6 +155,28 @@ def audit() -> None:
 
 
 @app.command()
+def workers(output: billing_commands.Format = "table") -> None:
+    """List the live workers, with their version and the attempts that each runs."""
+    from ..contracts.settings import load_settings
+    from ..ops.fleet import live_workers
+    from .tables import print_rows
+
+    rows = [
+        {
+            "id": worker.id,
+            "version": worker.version or "unknown",
+            "state": "draining" if worker.is_draining else "ready",
+            "attempts": worker.attempts,
+            "max_attempts": worker.max_attempts,
+            "seen_time": f"{worker.seen_time:%Y-%m-%dT%H:%M:%SZ}",
+        }
+        for worker in asyncio.run(live_workers(load_settings()))
+    ]
+    columns = ("id", "version", "state", "attempts", "max_attempts", "seen_time")
+    print_rows(columns, rows, output)
+
+
+@app.command()
 def doctor(
     config: ConfigFile = None,
     models: Annotated[

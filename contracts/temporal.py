@@ -11,6 +11,9 @@ WAKE_SIGNAL = "wake"
 ATTEMPT_ACTIVITY = "run_attempt"
 CANCEL_ACTIVITY = "cancel_turn"
 SWEEP_ACTIVITY = "sweep"
+# Workers notice a lost peer. Temporal's heartbeat timeout is the backstop, of this many attempt
+# timeouts: long enough for an attempt to outlive a minute's outage of Temporal itself.
+BACKSTOP_TIMEOUTS = 15
 
 ACCOUNT = SearchAttributeKey.for_keyword("TurngateAccount")
 SESSION = SearchAttributeKey.for_keyword("TurngateSession")

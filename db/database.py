@@ -14,7 +14,7 @@ from .connector import Connector
 from .notifications import Notifications
 from .pool import Connection, Pool
 
-REVISION = "0002"
+REVISION = "0003"
 # A frozen process loses its locks before others give up waiting for them. The timeouts are set
 # in each transaction because a pooler would drop or share a connection's.
 LOCK_TIMEOUT = "10s"
@@ -30,7 +30,7 @@ async def _keep_state(_: object) -> None:
 
 class Database:
     def __init__(self, pool: Pool, direct: Connector) -> None:
-        self.pool = pool
+        self.pool, self.direct = pool, direct
         # Its tasks may use the pool, so they are ended just before the pool is closed.
         self.background = Background()
         self.notifications = Notifications(pool, direct, self.background)

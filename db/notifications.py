@@ -7,12 +7,10 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Literal
 
-import asyncpg
-
-from ..contracts.errors import Outage
 from ..isolation.background import Background
 from .connector import Connector
-from .pool import UNAVAILABLE, Pool
+from .direct import DirectConnection, hold_until_lost
+from .pool import Pool
 
 # API processes listen for events, by session or account. Workers listen for their attempts.
 Channel = Literal["turngate_events", "turngate_attempts"]
@@ -54,30 +52,12 @@ class Notifications:
             self._is_sending = False
 
     def listen(self, channel: Channel) -> None:
-        self._background.repeat("listen", lambda: self._listen(channel), 0.5)
-
-    async def _listen(self, channel: Channel) -> None:
-        try:
-            await self._listen_until_lost(channel)
-        except (*UNAVAILABLE, asyncpg.InterfaceError) as error:
-            raise Outage(repr(error)) from error
-
-    async def _listen_until_lost(self, channel: Channel) -> None:
-        connection = await self._direct.connect()
-        lost = asyncio.Event()
-        try:
-            connection.add_termination_listener(lambda _: lost.set())
+        async def prepare(connection: DirectConnection) -> None:
             await connection.add_listener(channel, self._heard)
             # Anything may have been missed while nobody was listening.
             self._tell(*self._subscribers)
-            while not lost.is_set():
-                try:
-                    async with asyncio.timeout(15):
-                        await lost.wait()
-                except TimeoutError:
-                    await connection.execute("SELECT 1", timeout=10)
-        finally:
-            connection.terminate()
+
+        self._background.repeat("listen", lambda: hold_until_lost(self._direct, prepare, 10), 0.5)
 
     def _heard(self, _connection: object, _pid: int, _channel: str, payload: object) -> None:
         self._tell(*str(payload).split())

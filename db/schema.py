@@ -20,6 +20,7 @@ from sqlalchemy import (
     Identity,
     Index,
     Integer,
+    Interval,
     LargeBinary,
     MetaData,
     Numeric,
@@ -210,6 +211,12 @@ workers = _table(
     *_required(Text, "id"),
     *_required(Time, "seen_time"),
     *_optional(Texts, "suspects"),
+    *_optional(Text, "version"),
+    *_optional(Integer, "max_attempts"),
+    *_optional(Boolean, "is_draining"),
+    *_optional(Interval, "lease"),
+    *_optional(BigInteger, "lock_key"),
+    *_optional(Time, "lock_time gone_time"),
 )
 notes = _table(
     "notes",

@@ -30,6 +30,7 @@ _TEMPORAL_SETTINGS = {
     # As in any deployment.
     "matching.enableFairness": True,
     "system.enableActivityEagerExecution": True,
+    "frontend.enableCancelWorkerPollsOnShutdown": True,
     "system.forceSearchAttributesCacheRefreshOnRead": False,
     # This server is one shard on one machine. At the usual 20 polls, each turn would wait 50 ms.
     "history.transferProcessorMaxPollRPS": 500,

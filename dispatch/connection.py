@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 
 from temporalio.api.enums.v1 import IndexedValueType
@@ -21,13 +22,14 @@ from temporalio.client import (
 )
 from temporalio.contrib.opentelemetry import TracingInterceptor
 from temporalio.converter import DataConverter, DefaultFailureConverter, PayloadConverter
+from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode, TLSConfig
 
 from ..contracts.errors import SetupError
 from ..contracts.settings import Settings
 from ..contracts.temporal import SEARCH_ATTRIBUTES, SWEEP_WORKFLOW
 
-_NO_RIGHT = (RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNIMPLEMENTED)
+NOT_OFFERED = (RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNIMPLEMENTED)
 _SWEEP_MINUTES = 10
 _CACHE_SECONDS = 60
 
@@ -40,6 +42,12 @@ class _WithoutStackTraces(DefaultFailureConverter):
     ) -> None:
         super().to_failure(exception, payload_converter, failure)
         failure.ClearField("stack_trace")
+
+
+@cache
+def _runtime() -> Runtime:
+    """Temporal can end a frozen worker's polls only once that worker has sent it a heartbeat."""
+    return Runtime(telemetry=TelemetryConfig(), worker_heartbeat_interval=timedelta(seconds=1))
 
 
 def _read(path: Path | None) -> bytes | None:
@@ -62,6 +70,7 @@ async def connect(settings: Settings, *, lazy: bool = False) -> Client:
             interceptors=[TracingInterceptor()] if settings.otlp_endpoint else [],
             data_converter=DataConverter(failure_converter_class=_WithoutStackTraces),
             lazy=lazy,
+            runtime=_runtime(),
         )
     except (RuntimeError, ValueError):
         raise SetupError(
@@ -99,7 +108,7 @@ async def register(client: Client, task_queue: str) -> None:
         try:
             await _add_attributes(client, missing)
         except RPCError as error:
-            if error.status not in _NO_RIGHT:
+            if error.status not in NOT_OFFERED:
                 raise SetupError(
                     f"Temporal refused the search attributes: {error.message}"
                 ) from None
@@ -112,7 +121,7 @@ async def register(client: Client, task_queue: str) -> None:
         with suppress(ScheduleAlreadyRunningError):
             await client.create_schedule(name, Schedule(action, every))
     except RPCError as error:
-        if error.status not in _NO_RIGHT:
+        if error.status not in NOT_OFFERED:
             raise SetupError(f"Temporal refused the sweep's schedule: {error.message}") from None
         commands.append(
             f"temporal schedule create --schedule-id {name} --interval {_SWEEP_MINUTES}m "

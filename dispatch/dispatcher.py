@@ -43,7 +43,7 @@ class Dispatcher:
 
     async def _deliver(self, workflows: Workflows, wake: Wake) -> None:
         try:
-            if await workflows.reach(wake, with_wake=True) is False:
+            if await workflows.wake(wake) is False:
                 # Its workflow has been terminated, so the reconciler must end the turn.
                 await reconciling.check_now(self._database.pool, wake.id)
         finally:

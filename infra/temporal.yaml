@@ -4,3 +4,6 @@ system.enableActivityEagerExecution:
 # Shares a backlog fairly between accounts.
 matching.enableFairness:
   - value: true
+# Lets workers end a frozen peer's open polls, which would otherwise swallow tasks.
+frontend.enableCancelWorkerPollsOnShutdown:
+  - value: true

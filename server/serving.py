@@ -15,6 +15,7 @@ import uvloop
 
 from ..contracts.config import Config, load_config
 from ..contracts.settings import Settings, load_settings
+from ..dispatch.polls import until_polls_can_be_ended
 from ..isolation.threads import BLOCKING_CALLS
 from ..process.node import Node, open_node
 from .observability import configure_logging, exporting, operations_endpoint
@@ -68,11 +69,13 @@ async def serve_until_stopped(
         loop.add_signal_handler(
             signal.SIGHUP, lambda: node.database.background.spawn("reload", node.reload(path))
         )
-        started.append(node)
         # What start-up has loaded is never garbage, so the collector need not look at it again.
         gc.freeze()
         if on_ready:
             await on_ready(node)
+        if roles == ["worker"]:
+            await until_polls_can_be_ended(node.temporal, node.id)
+        started.append(node)
         log.info("ready", roles=roles, **({"port": node.api_port} if node.api_port else {}))
         await node.drain.begun.wait()
         log.info("draining")

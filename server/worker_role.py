@@ -9,7 +9,7 @@ from importlib.metadata import version
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from ..activities.attempt import TurnActivities
-from ..activities.guard import BEAT_SHARE
+from ..activities.guard import TICKS_PER_TIMEOUT
 from ..activities.sweep import Sweep
 from ..activities.upkeep import Upkeep
 from ..contracts.errors import SetupError
@@ -36,7 +36,7 @@ def _worker(node: Node) -> Worker:
         # The tests replay every path in the sandbox. Here it would only add CPU to each turn.
         workflow_runner=UnsandboxedWorkflowRunner(),
         max_concurrent_activities=node.config.limits.attempts,
-        max_heartbeat_throttle_interval=timeout * BEAT_SHARE / 2,
+        max_heartbeat_throttle_interval=timeout / TICKS_PER_TIMEOUT / 2,
         # A dead worker's cached workflows must not hold up their turns' recovery.
         sticky_queue_schedule_to_start_timeout=max(timeout / 6, timedelta(seconds=1)),
         # The node's drain decides when attempts are cut short, since a second signal may do so too.

@@ -27,8 +27,6 @@ class Claimant:
     args: AttemptArgs
     # When Temporal scheduled the activity: this still rises after a workflow has been reset.
     scheduled_time: datetime
-    # A worker that has not been seen for this long is taken for lost.
-    silence: timedelta
     # Takes a place on the worker for the account's attempt, if there is one. A decision reads it
     # like a query, so it runs at most once, and only if the turn has work.
     has_room: Callable[[Connection, str], Awaitable[bool]]
@@ -67,12 +65,13 @@ def _take(turn: TurnDraft, claimant: Claimant) -> Work | None:
     if row.state is State.QUEUED:
         queued = turn.now - row.create_time
         draft.after_commit(Measure(telemetry.queue_time.record, amount=queued.total_seconds()))
-    if fault:
-        draft.after_commit(Measure(telemetry.recoveries.add, {"fault": fault}))
+    is_lost = row.attempt_open and draft.read(workers.is_gone, row.worker_id or "")
+    if fault or is_lost:
+        draft.after_commit(Measure(telemetry.recoveries.add, {"fault": fault or "timeout"}))
     if fault == "error":
         turn.losses = replace(turn.losses, lost_attempts=turn.losses.lost_attempts + 1)
-    # An outage of Temporal times attempts out too, but their workers are still seen in Postgres.
-    elif fault and not draft.read(workers.is_alive, row.worker_id or "", claimant.silence):
+    # A long outage of Temporal times attempts out too, which is nobody's doing.
+    elif is_lost:
         delay = _count_loss(turn, row.worker_id or "")
     supersede(turn, "attempt_lost", "lost", keep_text=False)
     turn.move(State.RUNNING)

@@ -77,7 +77,7 @@ def _enqueue(
 ) -> TurnDraft:
     message, interrupts = new.message, new.if_busy == pb.IF_BUSY_INTERRUPT
     carried = _interrupt(busy) if busy and interrupts else ()
-    if busy and not interrupts and not busy.row.attempt_open and (due := busy.row.check_time):
+    if busy and not interrupts and (due := busy.row.check_time):
         # If that turn's workflow has been terminated, someone now waits for it to be noticed.
         busy.row = busy.row._replace(check_time=min(due, busy.now + timedelta(seconds=1)))
     own = PendingInput(message.input_id, message.user, "next", True, text_bytes(message))

@@ -19,7 +19,7 @@ _ATTEMPTS_SHOWN = 10
 # A claim fails its turn after five. This is for a claim that itself crashes: the workflow closes,
 # and the reconciler ends the turn.
 _MAX_CRASHES = 20
-# Heartbeats find a dead attempt. This only has to outlast any real one.
+# A dead attempt is found in other ways. This only has to outlast any real one.
 LONGEST_ATTEMPT = timedelta(days=30)
 
 
@@ -99,6 +99,7 @@ class TurnWorkflow:
                 return replace(args, attempts=number)
 
     async def _attempt(self, args: TurnArgs, number: int, fault: Fault) -> tuple[Outcome, Fault]:
+        backstop = args.attempt_timeout_seconds * temporal.BACKSTOP_TIMEOUTS
         try:
             outcome: Outcome = await workflow.execute_activity(
                 temporal.ATTEMPT_ACTIVITY,
@@ -106,7 +107,7 @@ class TurnWorkflow:
                 result_type=Outcome,
                 summary=f"attempt {number}",
                 start_to_close_timeout=LONGEST_ATTEMPT,
-                heartbeat_timeout=timedelta(seconds=args.attempt_timeout_seconds),
+                heartbeat_timeout=timedelta(seconds=backstop),
                 retry_policy=RetryPolicy(maximum_attempts=1),
             )
         except ActivityError as error:

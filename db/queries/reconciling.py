@@ -1,29 +1,52 @@
 """The reconciler's bookkeeping. It writes only `turns.check_time`, which no commit depends on."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
 
 from ..effects import Wake
 from ..pool import Reader
+from .workers import IS_GONE
 
 WAKE_COLUMNS = ", ".join(Wake._fields)
 BATCH = 200
 
 
-async def take_due_turns(reader: Reader) -> list[tuple[Wake, bool]]:
-    """Turns whose workflows should be looked at, each with whether it has a wake to deliver.
+@dataclass(frozen=True, slots=True)
+class DueTurn:
+    wake: Wake
+    needs_wake: bool
+    # The worker that has an open attempt at it.
+    holder: str | None
+    progress_time: datetime
+    now: datetime
 
-    Each is due again later: the longer it has stood still, the less often.
+
+async def take_due_turns(reader: Reader) -> list[DueTurn]:
+    """Turns whose workflows should be looked at.
+
+    Each is due again later: soon if its worker is gone, and otherwise the longer it has stood
+    still, the less often.
     """
     rows = await reader.fetch(
-        f"""UPDATE turns t SET check_time = now() + least(greatest(
-                (now() - progress_time) / 2, interval '3 seconds'),
-                CASE WHEN wake > wake_seen THEN interval '10 seconds' ELSE interval '5 minutes' END)
-                + CASE WHEN attempt_open THEN interval '30 seconds' ELSE interval '0' END
+        f"""UPDATE turns t SET check_time = now() + CASE
+                WHEN attempt_open AND (SELECT {IS_GONE} FROM workers WHERE id = t.worker_id)
+                THEN interval '3 seconds'
+                ELSE least(greatest((now() - progress_time) / 2, interval '3 seconds'),
+                    CASE WHEN wake > wake_seen THEN interval '10 seconds' ELSE interval '5 minutes' END)
+                    + CASE WHEN attempt_open THEN interval '60 seconds' ELSE interval '0' END END
             WHERE id = ANY(ARRAY(SELECT id FROM turns WHERE check_time <= now()
                 ORDER BY check_time LIMIT {BATCH} FOR NO KEY UPDATE SKIP LOCKED))
-            RETURNING {WAKE_COLUMNS}, wake > wake_seen AND NOT attempt_open AS needs_wake"""
+            RETURNING {WAKE_COLUMNS}, wake > wake_seen AND NOT attempt_open AS needs_wake,
+                CASE WHEN attempt_open THEN worker_id END AS holder, progress_time, now()"""
     )
-    return [(Wake(**{name: row[name] for name in Wake._fields}), row["needs_wake"]) for row in rows]
+    return [
+        DueTurn(
+            Wake(**{name: row[name] for name in Wake._fields}),
+            *(row["needs_wake"], row["holder"], row["progress_time"], row["now"]),
+        )
+        for row in rows
+    ]
 
 
 async def mark_delivered(reader: Reader, wakes: Sequence[Wake]) -> None:

@@ -1,28 +1,140 @@
-"""Workers' signs of life, and who is suspected when one is lost."""
+"""Workers' locks and leases, and who is suspected when one is lost."""
 
-from datetime import timedelta
+import secrets
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 
 from ...contracts.progress import Progress
 from .. import statements
+from ..direct import DirectConnection
 from ..formats import PROGRESS
 from ..pool import Connection, Reader
 from ..schema import workers
 from ..statements import Write
 
+IS_GONE = "coalesce(workers.gone_time >= workers.seen_time, false)"
+# A restart of Postgres frees every lock and keeps every worker from being seen, so neither counts.
+# $1 is the lease of a worker that has not stated its own.
+_IS_SILENT = "greatest(seen_time, pg_postmaster_start_time()) + coalesce(lease, $1) < now()"
+_IS_UNLOCKED = """CASE WHEN lock_time > pg_postmaster_start_time()
+    THEN coalesce(pg_try_advisory_xact_lock_shared(lock_key), false) ELSE false END"""
 
-async def show_alive(reader: Reader, worker_id: str) -> None:
+
+async def take_lock(connection: DirectConnection) -> int | None:
+    """The key of a lock that lasts as long as the connection, or None if a pooler is in between.
+
+    A pooler makes up the process id that it gives its client. The key is always a new one, since
+    Postgres may not yet know that the worker's last connection is dead.
+    """
+    if await connection.fetchval("SELECT pg_backend_pid()") != connection.get_server_pid():
+        return None
+    await connection.execute("SELECT pg_advisory_lock($1)", key := secrets.randbits(63))
+    return key
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    worker_id: str
+    length: timedelta
+    lock_key: int | None
+    version: str
+    max_attempts: int
+    is_draining: bool
+
+
+async def renew(reader: Reader, lease: Lease) -> None:
     await reader.execute(
-        """INSERT INTO workers (id, seen_time) VALUES ($1, now())
-           ON CONFLICT (id) DO UPDATE SET seen_time = now(), suspects = NULL""",
-        worker_id,
+        """INSERT INTO workers AS w
+               (id, seen_time, lease, lock_key, lock_time, version, max_attempts, is_draining)
+           VALUES ($1, now(), $2, $3, now(), $4, $5, $6)
+           ON CONFLICT (id) DO UPDATE SET seen_time = now(), lease = $2, lock_key = $3,
+               lock_time = CASE WHEN w.lock_key = $3 THEN w.lock_time ELSE now() END,
+               is_draining = $6, suspects = NULL""",
+        *(lease.worker_id, lease.length, lease.lock_key),
+        *(lease.version, lease.max_attempts, lease.is_draining),
     )
 
 
-async def is_alive(reader: Reader, worker_id: str, silence: timedelta) -> bool:
-    """It has been seen lately, or has had no chance of that since Postgres started."""
-    query = """SELECT seen_time > now() - $2::interval OR seen_time < pg_postmaster_start_time()
-        FROM workers WHERE id = $1"""
-    return bool(await reader.fetchval(query, worker_id, silence))
+@dataclass(frozen=True, slots=True)
+class Sighting:
+    id: str
+    seen_time: datetime
+    is_silent: bool
+    is_unlocked: bool
+
+    @property
+    def is_missing(self) -> bool:
+        return self.is_silent or self.is_unlocked
+
+
+async def look(reader: Reader, usual_lease: timedelta) -> list[Sighting]:
+    """At every worker that is not known to be gone."""
+    rows = await reader.fetch(
+        f"""SELECT id, seen_time, {_IS_SILENT} AS is_silent, {_IS_UNLOCKED} AS is_unlocked
+            FROM workers WHERE NOT {IS_GONE}""",
+        usual_lease,
+    )
+    return [Sighting(**row) for row in rows]
+
+
+async def declare_gone(reader: Reader, worker_id: str, last_seen: datetime | None = None) -> bool:
+    """Returns False if it has been seen since `last_seen`, or someone else was first.
+
+    Every turn that may depend on it becomes due for the reconciler. Those are its own, those whose
+    next attempt it may have taken without claiming them, and those that it may not have reported.
+    """
+    query = f"""
+        WITH gone AS (
+            UPDATE workers SET gone_time = greatest(now(), seen_time)
+            WHERE id = $1 AND seen_time = coalesce($2, seen_time) AND NOT {IS_GONE}
+            RETURNING seen_time - interval '10 seconds' AS lately
+        ), unfinished AS (
+            SELECT t.id FROM turns t, gone WHERE check_time IS NOT NULL AND CASE
+                WHEN attempt_open THEN worker_id = $1
+                WHEN state <> 'waiting' OR wake > wake_seen OR wait_until <= now() THEN true
+                ELSE worker_id = $1 AND progress_time > lately END
+            FOR NO KEY UPDATE OF t SKIP LOCKED
+        ), just_ended AS (
+            SELECT t.id FROM turns t, gone WHERE $2 IS NOT NULL AND worker_id = $1
+            AND end_time > lately AND NOT deltas_pruned AND check_time IS NULL
+            FOR NO KEY UPDATE OF t SKIP LOCKED
+        ), due AS (
+            UPDATE turns SET check_time = now() + CASE WHEN attempt_open THEN interval '0'
+                WHEN check_time IS NOT NULL THEN interval '1 second' ELSE interval '10 seconds' END
+            WHERE id = ANY(ARRAY(SELECT id FROM unfinished UNION ALL SELECT id FROM just_ended))
+        ) SELECT EXISTS (SELECT FROM gone)"""
+    return bool(await reader.fetchval(query, worker_id, last_seen))
+
+
+async def is_gone(reader: Reader, worker_id: str) -> bool:
+    return bool(await reader.fetchval(f"SELECT {IS_GONE} FROM workers WHERE id = $1", worker_id))
+
+
+async def all_gone(reader: Reader) -> set[str]:
+    return {row["id"] for row in await reader.fetch(f"SELECT id FROM workers WHERE {IS_GONE}")}
+
+
+@dataclass(frozen=True, slots=True)
+class LiveWorker:
+    id: str
+    seen_time: datetime
+    attempts: int
+    # A worker of the first release does not say these.
+    max_attempts: int | None
+    version: str | None
+    is_draining: bool | None
+
+
+async def list_live(reader: Reader, usual_lease: timedelta) -> list[LiveWorker]:
+    rows = await reader.fetch(
+        f"""SELECT id, seen_time, coalesce(attempts, 0) AS attempts, max_attempts, version, is_draining
+            FROM workers LEFT JOIN (
+                SELECT worker_id AS id, count(*) AS attempts FROM turns
+                WHERE attempt_open AND check_time IS NOT NULL GROUP BY worker_id) AS load USING (id)
+            WHERE NOT ({IS_GONE} OR {_IS_SILENT} OR {_IS_UNLOCKED}) ORDER BY id""",
+        usual_lease,
+    )
+    return [LiveWorker(**row) for row in rows]
 
 
 async def lock_suspects(connection: Connection, worker_id: str) -> list[str] | None:

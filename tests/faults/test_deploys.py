@@ -63,14 +63,9 @@ async def test_a_stopping_worker_waits_for_its_tool_and_leaves_the_next_to_anoth
     worker, log = await app.spawn("worker"), app.folder / "effects"
     run = await in_a_tool(app, Call("effect", {"log": str(log), "label": "later"}))
     await draining(worker)
-    beats = set()
-
-    async def has_outlived_its_timeout():
-        [attempt] = (await app.workflow(run.turn).describe()).raw_description.pending_activities
-        beats.add(attempt.last_heartbeat_time.ToMilliseconds())
-        return len(beats) > 4
-
-    await until(has_outlived_its_timeout)
+    since = await app.sql("SELECT now()")
+    outlived = "SELECT FROM workers WHERE seen_time > $1::timestamptz + 2 * lease"
+    await until(lambda: app.sql(outlived, since[0][0]))
     (app.folder / "go").touch()
     assert (await exit_status(worker), len(effects(log))) == (0, 1)
     await app.start_node("worker")

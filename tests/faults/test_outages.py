@@ -8,6 +8,7 @@ from temporalio import activity
 from support.steady_load import SteadyLoad
 from support.waiting import until
 from turngate.client import pb
+from turngate.contracts import temporal
 from turngate.devstack.stack import answers
 from turngate.testing import Gate, Reply
 
@@ -40,6 +41,7 @@ async def test_outages_of_postgres_and_temporal_delay_turns_and_fail_none(deploy
 async def test_an_attempt_that_times_out_while_its_worker_lives_is_no_lost_worker(
     deploy, monkeypatch
 ):
+    monkeypatch.setattr(temporal, "BACKSTOP_TIMEOUTS", 1)
     app = await deploy(turns={"attempt_timeout_seconds": 1.5})
     app.sim.script(*[Reply("never", gate=Gate())] * 5, "At last")
     beat = activity.heartbeat

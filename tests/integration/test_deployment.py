@@ -9,6 +9,7 @@ from contextlib import nullcontext
 
 import grpc
 import pytest
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 
 from support.certificates import certificate
 from support.deployment import ADMIN_KEY, TESTS, clean_environ, with_database
@@ -63,6 +64,27 @@ def test_the_compose_file_gives_a_worker_time_for_its_longest_call():
     ).groups()
     longest = ProviderConfig.model_fields["total_seconds"].default
     assert int(hours) * 3600 + int(minutes) * 60 > longest
+
+
+def test_the_compose_file_has_the_temporal_that_the_tests_run_on():
+    said = subprocess.check_output([programs() / "temporal", "--version"], text=True)
+    images = [service["image"] for service in compose_services().values()]
+    ours = [image for image in images if re.match("temporalio/(server|admin-tools):", image)]
+    assert {image.split(":")[1] for image in ours} == {re.search(r"Server ([\d.]+)", said)[1]}
+
+
+async def test_the_compose_files_script_makes_temporals_namespace_and_can_be_repeated(app):
+    script = ["sh", ROOT / "infra/set-up-temporal.sh", "namespace"]
+    env = {
+        "PATH": f"{programs()}:{os.environ['PATH']}",
+        "HOME": str(app.folder),
+        "TEMPORAL_ADDRESS": app.env["TURNGATE_TEMPORAL_ADDRESS"],
+        "TEMPORAL_NAMESPACE": app.name,
+    }
+    for _ in range(2):
+        await asyncio.to_thread(subprocess.run, script, env=env, check=True)
+    asked = DescribeNamespaceRequest(namespace=app.name)
+    assert await app.node.temporal.workflow_service.describe_namespace(asked)
 
 
 def test_the_compose_file_passes_a_proxy_on_but_not_for_its_own_services(monkeypatch):

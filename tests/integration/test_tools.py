@@ -5,6 +5,7 @@ import json
 from support.tools import effects
 from support.waiting import seen, until
 from turngate.client import pb
+from turngate.contracts import temporal
 from turngate.testing import Call, Gate, Reply
 
 
@@ -123,7 +124,10 @@ async def test_a_tool_is_told_whose_call_it_is_and_events_carry_its_display_name
     assert app.sim.requests[0].body["tools"][0]["function"]["parameters"]["properties"] == {}
 
 
-async def test_a_tool_that_outlasts_many_attempt_timeouts_keeps_its_attempt(deploy, tmp_path):
+async def test_a_tool_that_outlasts_many_attempt_timeouts_keeps_its_attempt_and_is_named(
+    deploy, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(temporal, "BACKSTOP_TIMEOUTS", 1)
     app = await deploy(turns={"attempt_timeout_seconds": 3})
     app.sim.script(
         Reply(
@@ -138,6 +142,8 @@ async def test_a_tool_that_outlasts_many_attempt_timeouts_keeps_its_attempt(depl
         return attempt.last_heartbeat_time.seconds - attempt.last_started_time.seconds > 6
 
     await until(has_outlasted_two)
+    [attempt] = (await app.workflow(run.turn).describe()).raw_description.pending_activities
+    assert json.loads(attempt.heartbeat_details.payloads[0].data) == "step 1: running effect"
     (tmp_path / "go").touch()
     assert (await run.result()).execution_generation == 1
 

@@ -18,6 +18,7 @@ from temporalio.worker import Replayer
 
 from support.waiting import seen, until
 from turngate.client import pb
+from turngate.contracts import temporal
 from turngate.contracts.errors import Outage, SetupError
 from turngate.dispatch import connection
 from turngate.server.worker_role import WORKFLOWS
@@ -107,6 +108,7 @@ async def test_a_failed_turn_is_a_failed_workflow_that_lists_its_attempts(app, r
 async def test_outages_crashes_and_timeouts_lead_to_another_attempt(
     deploy, monkeypatch, logs, replay
 ):
+    monkeypatch.setattr(temporal, "BACKSTOP_TIMEOUTS", 1)
     app = await deploy(turns={"attempt_timeout_seconds": 2})
     claim, beat = claims.claim, activity.heartbeat
     troubles = [Outage(), ValueError("private"), None]

@@ -139,8 +139,8 @@ class Memory:
     def first_for_holds(self, _account_id):
         return None
 
-    def is_alive(self, *_):
-        return True
+    def is_gone(self, _worker_id):
+        return False
 
     def read_agent(self, session_id):
         return self.tables["sessions"][session_id]["agent"]

@@ -64,7 +64,7 @@ class Life(Memory):
 
     def claim(self, turn_id, fault=""):
         args = AttemptArgs(turn_id, next(self.numbers), fault)
-        claimant = claims.Claimant("worker", args, self.now, timedelta(seconds=5), has_room)
+        claimant = claims.Claimant("worker", args, self.now, has_room)
         self.change_turn(turn_id, partial(claims.claim, claimant=claimant))
 
     def write(self, turn_id, *decisions):

@@ -1,0 +1,138 @@
+"""How a worker shows that it lives, and notices that a peer does not.
+
+A worker holds an advisory lock, which Postgres frees the moment that its process dies, and renews
+a lease, which runs out if it freezes or is cut off. The fence makes a wrong verdict safe, but it
+costs the calls in flight. So a worker that has lately had trouble with Postgres judges nobody.
+"""
+
+import asyncio
+import time
+from contextlib import suppress
+from datetime import timedelta
+from importlib.metadata import version
+
+import structlog
+
+from ..contracts.errors import Outage
+from ..db.direct import DirectConnection, hold_until_lost
+from ..db.queries import workers
+from ..dispatch.polls import end_polls
+from ..isolation.background import Background
+from ..process.node import Node
+from . import reconciler
+
+log = structlog.get_logger()
+_RENEWALS_PER_LEASE = 6
+# Between two looks at a few peers. A larger fleet looks no more often in all than four workers do.
+_LOOK_SECONDS = 0.1
+# In this time a live worker takes a new lock, and Temporal sees a dead one's connection close.
+_GRACE_SECONDS = 0.3
+
+
+class Liveness:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._loops = Background()
+        self._version = version("turngate")
+        self._max_attempts = node.config.limits.attempts
+        self._lock_key: int | None = None
+        self._renewing = asyncio.Lock()
+        self._renewed = time.monotonic()
+        self._abstains_until = 0.0
+
+    @property
+    def _lease(self) -> timedelta:
+        return timedelta(seconds=self._node.config.turns.attempt_timeout_seconds)
+
+    @property
+    def _renewal_seconds(self) -> float:
+        return self._lease.total_seconds() / _RENEWALS_PER_LEASE
+
+    async def start(self) -> None:
+        """Returns once a kill would be noticed, unless the lock is slow to come."""
+        await self._renew()
+        is_locked = asyncio.Event()
+        self._loops.repeat("hold the lock", lambda: self._hold_lock(is_locked), 0.5)
+        self._loops.repeat("renew the lease", self._keep_renewing, 0.5)
+        self._loops.repeat("watch peers", self._watch_peers, 1)
+        self._loops.spawn("announce the drain", self._announce_drain())
+        with suppress(TimeoutError):
+            await asyncio.wait_for(is_locked.wait(), 1)
+
+    async def stop(self) -> None:
+        await self._loops.close()
+        with suppress(Outage, TimeoutError):
+            await asyncio.wait_for(workers.declare_gone(self._node.pool, self._node.id), 2)
+
+    async def _renew(self) -> None:
+        node = self._node
+        async with self._renewing:
+            about = (self._version, self._max_attempts, node.drain.begun.is_set())
+            await workers.renew(
+                node.pool, workers.Lease(node.id, self._lease, self._lock_key, *about)
+            )
+            if self._is_late:
+                self._abstain()
+            self._renewed = time.monotonic()
+
+    async def _keep_renewing(self) -> None:
+        while not _is_stopping():
+            await self._renew()
+            await asyncio.sleep(self._renewal_seconds)
+
+    async def _announce_drain(self) -> None:
+        await self._node.drain.begun.wait()
+        await self._renew()
+
+    async def _hold_lock(self, is_locked: asyncio.Event) -> None:
+        async def lock(connection: DirectConnection) -> None:
+            self._lock_key = await workers.take_lock(connection)
+            if self._lock_key is None:
+                log.warning("recovery is slow behind a pooler: set TURNGATE_DATABASE_DIRECT_URL")
+            await self._renew()
+            is_locked.set()
+
+        while not _is_stopping():
+            try:
+                await hold_until_lost(self._node.database.direct, lock, self._renewal_seconds)
+            finally:
+                if self._lock_key is not None:
+                    self._lock_key = None
+                    self._abstain()
+
+    @property
+    def _is_late(self) -> bool:
+        return time.monotonic() - self._renewed > self._lease.total_seconds() / 2
+
+    def _abstain(self) -> None:
+        """What kept this worker from Postgres may be keeping its peers too."""
+        self._abstains_until = time.monotonic() + self._lease.total_seconds()
+
+    async def _watch_peers(self) -> None:
+        while not _is_stopping():
+            seen = await workers.look(self._node.pool, self._lease)
+            if missing := self._missing(seen):
+                await asyncio.sleep(_GRACE_SECONDS)
+                still = self._missing(await workers.look(self._node.pool, self._lease))
+                await asyncio.gather(*(self._declare_lost(w) for w in still if w in missing))
+            await asyncio.sleep(min(_LOOK_SECONDS * max(len(seen) / 4, 1), self._renewal_seconds))
+
+    def _missing(self, seen: list[workers.Sighting]) -> list[workers.Sighting]:
+        missing = [worker for worker in seen if worker.is_missing]
+        is_unsure = self._is_late or time.monotonic() < self._abstains_until
+        return [] if is_unsure or self._node.id in (w.id for w in missing) else missing
+
+    async def _declare_lost(self, worker: workers.Sighting) -> None:
+        node = self._node
+        if not worker.is_unlocked:
+            await end_polls(node.temporal, node.settings.temporal_task_queue, worker.id)
+        if await workers.declare_gone(node.pool, worker.id, worker.seen_time):
+            sign = "its lock is free" if worker.is_unlocked else "its lease has run out"
+            log.warning("a worker was lost", worker=worker.id, sign=sign)
+            self._loops.spawn("reconcile", reconciler.check_workflows(node))
+
+
+def _is_stopping() -> bool:
+    """The driver may swallow a cancellation."""
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
