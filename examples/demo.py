@@ -99,7 +99,7 @@ async def lose_a_worker(session, worker, new_worker):
     run = await session.start("What should I pack? Answer in a few sentences.")
     await follow(run, until=lambda update: len(update.text) > 30)
     worker.stop(signal.SIGKILL)
-    printer.remark("[kill -9. Temporal notices when the heartbeats stop, after about 12 s.]", "red")
+    printer.remark("[kill -9. Another worker sees that its lock in Postgres is free.]", "red")
     await new_worker()
     await follow(run)
 
