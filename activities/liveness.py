@@ -27,6 +27,8 @@ _RENEWALS_PER_LEASE = 6
 _LOOK_SECONDS = 0.1
 # In this time a live worker takes a new lock, and Temporal sees a dead one's connection close.
 _GRACE_SECONDS = 0.3
+# Postgres ends any of our transactions after this long.
+_LONGEST_LOCK_SECONDS = 30
 
 
 class Liveness:
@@ -94,11 +96,21 @@ class Liveness:
 
         while not _is_stopping():
             try:
-                await hold_until_lost(self._node.database.direct, lock, self._renewal_seconds)
-            finally:
-                if self._lock_key is not None:
-                    self._lock_key = None
-                    self._abstain()
+                await hold_until_lost(
+                    self._node.database.direct,
+                    lock,
+                    ping_seconds=self._renewal_seconds,
+                    # Giving the connection up frees the lock, so not before the lease would run out.
+                    silence_seconds=self._lease.total_seconds(),
+                )
+            except Outage:
+                if self._lock_key is None:
+                    raise
+            if self._lock_key is not None:
+                # Peers wait only a moment, so say at once that the free lock means nothing.
+                self._lock_key = None
+                self._abstain()
+                self._loops.spawn("renew the lease", self._renew())
 
     @property
     def _is_late(self) -> bool:
@@ -129,7 +141,14 @@ class Liveness:
         if await workers.declare_gone(node.pool, worker.id, worker.seen_time):
             sign = "its lock is free" if worker.is_unlocked else "its lease has run out"
             log.warning("a worker was lost", worker=worker.id, sign=sign)
-            self._loops.spawn("reconcile", reconciler.check_workflows(node))
+            self._loops.spawn("take over", self._take_over(worker.id))
+
+    async def _take_over(self, worker_id: str) -> None:
+        await reconciler.check_workflows(self._node)
+        # A turn that was locked at the verdict has been passed over.
+        for _ in range(_LONGEST_LOCK_SECONDS):
+            await asyncio.sleep(1)
+            await workers.make_turns_due(self._node.pool, worker_id)
 
 
 def _is_stopping() -> bool:

@@ -167,7 +167,7 @@ def workers(output: billing_commands.Format = "table") -> None:
             "version": worker.version or "unknown",
             "state": "draining" if worker.is_draining else "ready",
             "attempts": worker.attempts,
-            "max_attempts": worker.max_attempts,
+            "max_attempts": worker.max_attempts or "unknown",
             "seen_time": f"{worker.seen_time:%Y-%m-%dT%H:%M:%SZ}",
         }
         for worker in asyncio.run(live_workers(load_settings()))

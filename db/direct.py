@@ -14,7 +14,11 @@ DirectConnection: TypeAlias = "asyncpg.Connection[asyncpg.Record]"
 
 
 async def hold_until_lost(
-    direct: Connector, prepare: Callable[[DirectConnection], Awaitable[None]], ping_seconds: float
+    direct: Connector,
+    prepare: Callable[[DirectConnection], Awaitable[None]],
+    *,
+    ping_seconds: float,
+    silence_seconds: float,
 ) -> None:
     """Returns once the connection has closed. One that cannot be made, or goes silent, is an Outage."""
     try:
@@ -27,7 +31,7 @@ async def hold_until_lost(
                     async with asyncio.timeout(ping_seconds):
                         await lost.wait()
                 except TimeoutError:
-                    await connection.execute("SELECT 1", timeout=2 * ping_seconds)
+                    await connection.execute("SELECT 1", timeout=silence_seconds)
         finally:
             connection.terminate()
     except (*UNAVAILABLE, asyncpg.InterfaceError) as error:

@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import Literal
 
@@ -57,7 +58,8 @@ class Notifications:
             # Anything may have been missed while nobody was listening.
             self._tell(*self._subscribers)
 
-        self._background.repeat("listen", lambda: hold_until_lost(self._direct, prepare, 10), 0.5)
+        hold = partial(hold_until_lost, self._direct, prepare, ping_seconds=15, silence_seconds=10)
+        self._background.repeat("listen", hold, 0.5)
 
     def _heard(self, _connection: object, _pid: int, _channel: str, payload: object) -> None:
         self._tell(*str(payload).split())

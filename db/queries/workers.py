@@ -44,11 +44,11 @@ class Lease:
 
 async def renew(reader: Reader, lease: Lease) -> None:
     await reader.execute(
-        """INSERT INTO workers AS w
-               (id, seen_time, lease, lock_key, lock_time, version, max_attempts, is_draining)
+        """INSERT INTO workers (id, seen_time, lease, lock_key, lock_time, version, max_attempts,
+               is_draining)
            VALUES ($1, now(), $2, $3, now(), $4, $5, $6)
            ON CONFLICT (id) DO UPDATE SET seen_time = now(), lease = $2, lock_key = $3,
-               lock_time = CASE WHEN w.lock_key = $3 THEN w.lock_time ELSE now() END,
+               lock_time = CASE WHEN workers.lock_key = $3 THEN workers.lock_time ELSE now() END,
                is_draining = $6, suspects = NULL""",
         *(lease.worker_id, lease.length, lease.lock_key),
         *(lease.version, lease.max_attempts, lease.is_draining),
@@ -104,6 +104,17 @@ async def declare_gone(reader: Reader, worker_id: str, last_seen: datetime | Non
             WHERE id = ANY(ARRAY(SELECT id FROM unfinished UNION ALL SELECT id FROM just_ended))
         ) SELECT EXISTS (SELECT FROM gone)"""
     return bool(await reader.fetchval(query, worker_id, last_seen))
+
+
+async def make_turns_due(reader: Reader, worker_id: str) -> None:
+    """Those on which the worker, if it is still gone, has open attempts."""
+    await reader.execute(
+        f"""UPDATE turns SET check_time = now() WHERE id = ANY(ARRAY(
+                SELECT id FROM turns WHERE check_time > now() + interval '3 seconds'
+                AND attempt_open AND worker_id = $1 AND (SELECT {IS_GONE} FROM workers WHERE id = $1)
+                FOR NO KEY UPDATE SKIP LOCKED))""",
+        worker_id,
+    )
 
 
 async def is_gone(reader: Reader, worker_id: str) -> bool:

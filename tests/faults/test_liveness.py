@@ -12,6 +12,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from support.pooler import pooled
+from support.proxy import PostgresProxy
 from support.tools import effects
 from support.waiting import seen, until
 from turngate.contracts import temporal
@@ -77,6 +78,33 @@ async def test_a_killed_worker_is_noticed_by_its_lock(deploy, spare):
         "Found",
         ["its worker was lost", "answered"],
     )
+
+
+async def test_a_turn_that_is_locked_when_its_worker_is_found_lost_is_not_passed_over(deploy):
+    app = await deploy(worker=False, turns=PATIENT)
+    await app.workers(2)
+    run = await streaming(app)
+    await app.sql("UPDATE turns SET check_time = now() + interval '1 day'")
+    async with app.node.pool.acquire() as connection:
+        await connection.execute("BEGIN; SELECT FROM turns FOR NO KEY UPDATE")
+        await app.kill(await app.owner(run.turn))
+        await until(lambda: app.sql("SELECT FROM workers WHERE gone_time IS NOT NULL"))
+        await connection.execute("ROLLBACK")
+    assert (await run.result()).output == "Found"
+
+
+async def test_a_worker_that_postgres_keeps_waiting_for_half_a_lease_keeps_its_lock(deploy):
+    app = await deploy(worker=False, turns={"attempt_timeout_seconds": 30})
+    async with PostgresProxy(app.env["TURNGATE_DATABASE_URL"]) as proxy:
+        await app.spawn("worker", TURNGATE_DATABASE_URL=proxy.url)
+        run = await in_a_tool(app)
+        await app.spawn("worker")
+        proxy.is_answering.clear()
+        # The stall's length is this test's input.
+        await asyncio.sleep(16)
+        proxy.is_answering.set()
+        await assert_result_is_kept(app, run)
+        await app.stop_processes()
 
 
 async def test_a_frozen_workers_polls_are_ended_so_that_they_swallow_no_task(deploy):

@@ -15,6 +15,9 @@ class PostgresProxy:
         # This many commits go through, and then their connections are cut before the answer.
         self.commits_to_lose = 0
         self.commits_lost = 0
+        # While this is clear, Postgres's answers are held back.
+        self.is_answering = asyncio.Event()
+        self.is_answering.set()
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
@@ -46,6 +49,8 @@ class PostgresProxy:
         is_open = False
         with suppress(OSError), closing(writer):
             while (data := await reader.read(2**16)) and not writer.is_closing():
+                if not client:
+                    await self.is_answering.wait()
                 writer.write(data)
                 is_commit = b"COMMIT\0" in data or (PROGRESS in data and not is_open)
                 is_open = b"BEGIN;" in data or (
