@@ -183,6 +183,22 @@ async def test_no_worker_is_lost_when_postgres(deploy_alone, trouble):
     await assert_result_is_kept(app, run)
 
 
+async def test_a_worker_that_has_just_reconnected_gives_its_peers_time_to_do_so(deploy):
+    app = await deploy(worker=False, turns=PATIENT)
+    await app.workers(2)
+    run = await in_a_tool(app)
+    (slow := await app.owner(run.turn)).send(signal.SIGSTOP)
+    [[dropped]] = await app.sql("SELECT now()")
+    await app.sql(
+        """SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_database d ON d.oid = database
+           WHERE locktype = 'advisory' AND mode = 'ExclusiveLock' AND datname = current_database()"""
+    )
+    long_back = "SELECT FROM workers WHERE lock_time BETWEEN $1 AND now() - interval '2 seconds'"
+    await until(lambda: app.sql(long_back, dropped))
+    slow.send(signal.SIGCONT)
+    await assert_result_is_kept(app, run)
+
+
 async def test_a_tools_result_is_kept_while_temporal_is_away_for_five_attempt_timeouts(
     deploy_alone,
 ):
