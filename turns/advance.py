@@ -18,6 +18,8 @@ from .tool_calls import finish_call, finish_unknown
 
 # How soon the reconciler first asks whether a running or waiting turn still has a workflow.
 FIRST_CHECK = timedelta(seconds=20)
+# An attempt hears by itself if its workflow closes, and its worker's peers hear if that is lost.
+FIRST_CHECK_IN_ATTEMPT = timedelta(minutes=5)
 
 
 def advance(turn: TurnDraft) -> Work | None:
@@ -52,7 +54,7 @@ def end_attempt(turn: TurnDraft, outcome: Wait | End) -> None:
 
 def mark_seen(turn: TurnDraft) -> None:
     """An attempt has looked at the turn, so its wakes so far need no delivery."""
-    check_time = turn.now + FIRST_CHECK
+    check_time = turn.now + (FIRST_CHECK_IN_ATTEMPT if turn.row.attempt_open else FIRST_CHECK)
     turn.row = turn.row._replace(
         wake_seen=turn.row.wake, check_time=check_time, progress_time=turn.now
     )

@@ -25,16 +25,17 @@ class DueTurn:
 async def take_due_turns(reader: Reader) -> list[DueTurn]:
     """Turns whose workflows should be looked at.
 
-    Each is due again later: soon if its worker is gone, and otherwise the longer it has stood
-    still, the less often.
+    Each is due again later: soon if its worker is gone, late if it runs on a live one, and otherwise
+    the longer it has stood still, the less often.
     """
     rows = await reader.fetch(
         f"""UPDATE turns t SET check_time = now() + CASE
                 WHEN attempt_open AND (SELECT {IS_GONE} FROM workers WHERE id = t.worker_id)
                 THEN interval '3 seconds'
+                WHEN attempt_open AND state = 'running' THEN interval '5 minutes'
                 ELSE least(greatest((now() - progress_time) / 2, interval '3 seconds'),
                     CASE WHEN wake > wake_seen THEN interval '10 seconds' ELSE interval '5 minutes' END)
-                    + CASE WHEN attempt_open THEN interval '60 seconds' ELSE interval '0' END END
+                END
             WHERE id = ANY(ARRAY(SELECT id FROM turns WHERE check_time <= now()
                 ORDER BY check_time LIMIT {BATCH} FOR NO KEY UPDATE SKIP LOCKED))
             RETURNING {WAKE_COLUMNS}, wake > wake_seen AND NOT attempt_open AS needs_wake,
