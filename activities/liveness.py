@@ -54,9 +54,9 @@ class Liveness:
         """Returns once a kill would be noticed, unless the lock is slow to come."""
         await self._renew()
         is_locked = asyncio.Event()
-        self._loops.repeat("hold the lock", lambda: self._hold_lock(is_locked), 0.5)
-        self._loops.repeat("renew the lease", self._keep_renewing, 0.5)
-        self._loops.repeat("watch peers", self._watch_peers, 1)
+        self._loops.repeat("hold the lock", lambda: self._hold_lock(is_locked), after_failure=0.5)
+        self._loops.repeat("renew the lease", self._renew_and_rest, after_failure=0.5)
+        self._loops.repeat("watch peers", self._watch_peers, after_failure=1)
         self._loops.spawn("announce the drain", self._announce_drain())
         with suppress(TimeoutError):
             await asyncio.wait_for(is_locked.wait(), 1)
@@ -77,10 +77,9 @@ class Liveness:
                 self._abstain()
             self._renewed = time.monotonic()
 
-    async def _keep_renewing(self) -> None:
-        while not _is_stopping():
-            await self._renew()
-            await asyncio.sleep(self._renewal_seconds)
+    async def _renew_and_rest(self) -> None:
+        await self._renew()
+        await asyncio.sleep(self._renewal_seconds)
 
     async def _announce_drain(self) -> None:
         await self._node.drain.begun.wait()
@@ -94,23 +93,22 @@ class Liveness:
             await self._renew()
             is_locked.set()
 
-        while not _is_stopping():
-            try:
-                await hold_until_lost(
-                    self._node.database.direct,
-                    lock,
-                    ping_seconds=self._renewal_seconds,
-                    # Giving the connection up frees the lock, so not before the lease would run out.
-                    silence_seconds=self._lease.total_seconds(),
-                )
-            except Outage:
-                if self._lock_key is None:
-                    raise
-            if self._lock_key is not None:
-                # Peers wait only a moment, so say at once that the free lock means nothing.
-                self._lock_key = None
-                self._abstain()
-                self._loops.spawn("renew the lease", self._renew())
+        try:
+            await hold_until_lost(
+                self._node.database.direct,
+                lock,
+                ping_seconds=self._renewal_seconds,
+                # Giving the connection up frees the lock, so not before the lease would run out.
+                silence_seconds=self._lease.total_seconds(),
+            )
+        except Outage:
+            if self._lock_key is None:
+                raise
+        if self._lock_key is not None:
+            # Peers wait only a moment, so say at once that the free lock means nothing.
+            self._lock_key = None
+            self._abstain()
+            self._loops.spawn("renew the lease", self._renew())
 
     @property
     def _is_late(self) -> bool:
@@ -121,13 +119,12 @@ class Liveness:
         self._abstains_until = time.monotonic() + self._lease.total_seconds()
 
     async def _watch_peers(self) -> None:
-        while not _is_stopping():
-            seen = await workers.look(self._node.pool, self._lease)
-            if missing := self._missing(seen):
-                await asyncio.sleep(_GRACE_SECONDS)
-                still = self._missing(await workers.look(self._node.pool, self._lease))
-                await asyncio.gather(*(self._declare_lost(w) for w in still if w in missing))
-            await asyncio.sleep(min(_LOOK_SECONDS * max(len(seen) / 4, 1), self._renewal_seconds))
+        seen = await workers.look(self._node.pool, self._lease)
+        if missing := self._missing(seen):
+            await asyncio.sleep(_GRACE_SECONDS)
+            still = self._missing(await workers.look(self._node.pool, self._lease))
+            await asyncio.gather(*(self._declare_lost(w) for w in still if w in missing))
+        await asyncio.sleep(min(_LOOK_SECONDS * max(len(seen) / 4, 1), self._renewal_seconds))
 
     def _missing(self, seen: list[workers.Sighting]) -> list[workers.Sighting]:
         missing = [worker for worker in seen if worker.is_missing]
@@ -149,9 +146,3 @@ class Liveness:
         for _ in range(_LONGEST_LOCK_SECONDS):
             await asyncio.sleep(1)
             await workers.make_turns_due(self._node.pool, worker_id)
-
-
-def _is_stopping() -> bool:
-    """The driver may swallow a cancellation."""
-    task = asyncio.current_task()
-    return bool(task and task.cancelling())

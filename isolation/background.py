@@ -29,17 +29,26 @@ class Background:
         task.add_done_callback(self._finished)
         return task
 
-    def repeat(self, name: str, work: Callable[[], Awaitable[object]], seconds: float) -> None:
+    def repeat(
+        self,
+        name: str,
+        work: Callable[[], Awaitable[object]],
+        seconds: float = 0,
+        *,
+        after_failure: float | None = None,
+    ) -> None:
         """Run `work` again and again, with a rest in between, whatever it raises."""
 
         async def loop() -> None:
             # A library may swallow a cancellation, or raise another error in its place.
             while not task.cancelling():
+                rest = seconds
                 try:
                     await work()
                 except Exception as error:
                     self._log(name, error)
-                await asyncio.sleep(seconds)
+                    rest = after_failure or seconds
+                await asyncio.sleep(rest)
 
         task = asyncio.create_task(loop(), name=name, context=Context())
         self._loops.add(task)

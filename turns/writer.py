@@ -35,6 +35,16 @@ class InDoubt(Outage):
         self.decided = decided
 
 
+async def decide_locked(
+    connection: Connection, snapshot: Snapshot, decision: Callable[[TreeDraft], T]
+) -> tuple[Snapshot, Decided[T]]:
+    """Read the facts that the decision asks for, until it has them all."""
+    while isinstance(decided := decide(snapshot, decision), Undecided):
+        facts = {read: await read.query(connection, *read.arguments) for read in decided.reads}
+        snapshot = replace(snapshot, facts={**snapshot.facts, **facts})
+    return snapshot, decided
+
+
 class Writer:
     def __init__(self, database: Database, dispatcher: Dispatcher) -> None:
         self.database = database
@@ -61,9 +71,7 @@ class Writer:
             decided = None
             async with self.database.begin() as connection:
                 snapshot = await lock(connection)
-                while isinstance(decided := decide(snapshot, decision), Undecided):
-                    facts = {r: await r.query(connection, *r.arguments) for r in decided.reads}
-                    snapshot = replace(snapshot, facts={**snapshot.facts, **facts})
+                snapshot, decided = await decide_locked(connection, snapshot, decision)
                 outcome = await commit(connection, snapshot, decided.changes, fence)
                 assert isinstance(outcome, Committed), "rows have changed under their locks"
             return self._publish(decided, outcome)

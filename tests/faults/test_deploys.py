@@ -4,6 +4,7 @@ import asyncio
 import signal
 
 from support.deployment import clean_environ
+from support.in_flight import in_a_tool, leases_pass
 from support.steady_load import SteadyLoad
 from support.tools import effects
 from support.waiting import until
@@ -24,16 +25,6 @@ async def draining(worker):
 async def exit_status(worker):
     await until(lambda: not worker.is_running)
     return worker.stop()
-
-
-async def in_a_tool(app, *later):
-    """A turn whose tool runs until the file `go` exists, with further calls behind it."""
-    log = app.folder / "effects"
-    slow = Call("effect", {"log": str(log), "wait_for": str(app.folder / "go")})
-    app.sim.script(Reply(calls=[slow, *later]), "Done")
-    run = await (await app.session("effect")).start("go")
-    await until(log.exists)
-    return run
 
 
 async def tool_results(app, run):
@@ -63,9 +54,7 @@ async def test_a_stopping_worker_waits_for_its_tool_and_leaves_the_next_to_anoth
     worker, log = await app.spawn("worker"), app.folder / "effects"
     run = await in_a_tool(app, Call("effect", {"log": str(log), "label": "later"}))
     await draining(worker)
-    since = await app.sql("SELECT now()")
-    outlived = "SELECT FROM workers WHERE seen_time > $1::timestamptz + 2 * lease"
-    await until(lambda: app.sql(outlived, since[0][0]))
+    await leases_pass(app, 2)
     (app.folder / "go").touch()
     assert (await exit_status(worker), len(effects(log))) == (0, 1)
     await app.start_node("worker")

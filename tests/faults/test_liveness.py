@@ -11,6 +11,7 @@ from temporalio.api.workflowservice.v1 import PollActivityTaskQueueRequest
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
+from support.in_flight import in_a_tool, leases_pass
 from support.pooler import pooled
 from support.proxy import PostgresProxy
 from support.tools import effects
@@ -18,7 +19,7 @@ from support.waiting import seen, until
 from turngate.contracts import temporal
 from turngate.db.queries import reconciling, workers
 from turngate.dispatch.connection import connect
-from turngate.testing import Call, Gate, Reply
+from turngate.testing import Gate, Reply
 from turngate.workflows.turn import TurnWorkflow
 
 # No lease or heartbeat runs out within a test, so only the lock can tell of a death.
@@ -32,30 +33,13 @@ async def streaming(app):
     return run
 
 
-async def in_a_tool(app):
-    log = app.folder / "effects"
-    app.sim.script(
-        Reply(calls=[Call("effect", {"log": str(log), "wait_for": f"{log}.go"})]), "Done"
-    )
-    run = await (await app.session("effect")).start("go")
-    await until(log.exists)
-    return run
-
-
 async def assert_result_is_kept(app, run):
-    (app.folder / "effects.go").touch()
+    (app.folder / "go").touch()
     turn = await run.result()
     [finished] = await app.events(turn.session_id, "tool_finished")
     assert (finished.result.content[0].text, turn.execution_generation) == ("done", 1)
     assert len(effects(app.folder / "effects")) == 1
     assert await app.sql("SELECT id FROM workers WHERE gone_time IS NOT NULL") == []
-
-
-async def leases_pass(app, count):
-    """Until every worker has been seen this many leases from now."""
-    [[start]] = await until(lambda: app.sql("SELECT now()"), ignoring=Exception)
-    query = "SELECT FROM workers HAVING bool_and(seen_time > $1::timestamptz + $2 * lease)"
-    await until(lambda: app.sql(query, start, count), ignoring=Exception)
 
 
 async def attempts(app, turn):

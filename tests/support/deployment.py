@@ -9,7 +9,6 @@ import secrets
 import signal
 import sys
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -27,7 +26,7 @@ from turngate.devstack.stack import answers, free_port
 from turngate.ops.stored_data import breaches
 from turngate.server.serving import running
 from turngate.testing import Simulator
-from turngate.turns.drafts import Undecided, decide
+from turngate.turns.writer import decide_locked
 
 from .forking import Forked
 from .waiting import until
@@ -354,9 +353,6 @@ async def execute(url, statement):
 async def uncommitted(database, decision):
     """A decision's changes, in a transaction that stays open for the block."""
     async with database.begin() as connection:
-        snapshot = Snapshot(is_locked=True)
-        while isinstance(decided := decide(snapshot, decision), Undecided):
-            facts = {read: await read.query(connection, *read.arguments) for read in decided.reads}
-            snapshot = replace(snapshot, facts={**snapshot.facts, **facts})
+        snapshot, decided = await decide_locked(connection, Snapshot(is_locked=True), decision)
         await commit(connection, snapshot, decided.changes)
         yield
