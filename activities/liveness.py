@@ -25,6 +25,8 @@ log = structlog.get_logger()
 _RENEWALS_PER_LEASE = 6
 # Between two looks at a few peers. A larger fleet looks no more often in all than four workers do.
 _LOOK_SECONDS = 0.1
+# A worker that has no peer only looks for a new one, which takes about as long to get ready.
+_LOOK_ALONE_SECONDS = 1
 # In this time a live worker takes a new lock, and Temporal sees a dead one's connection close.
 _GRACE_SECONDS = 0.3
 # Postgres ends any of our transactions after this long.
@@ -124,7 +126,8 @@ class Liveness:
             await asyncio.sleep(_GRACE_SECONDS)
             still = self._missing(await workers.look(self._node.pool, self._lease))
             await asyncio.gather(*(self._declare_lost(w) for w in still if w in missing))
-        await asyncio.sleep(min(_LOOK_SECONDS * max(len(seen) / 4, 1), self._renewal_seconds))
+        seconds = _LOOK_SECONDS * max(len(seen) / 4, 1) if len(seen) > 1 else _LOOK_ALONE_SECONDS
+        await asyncio.sleep(min(seconds, self._renewal_seconds))
 
     def _missing(self, seen: list[workers.Sighting]) -> list[workers.Sighting]:
         missing = [worker for worker in seen if worker.is_missing]

@@ -16,6 +16,8 @@ BYTES_PER_SECOND = 64 * limits.MIB
 # A step that blocks the loop for longer than this counts fourfold, so that a rest follows it.
 _LONG_STEP_SECONDS = 0.005
 _REST_FACTOR = 4
+# Reading the CPU's clock is a system call, so steps that begin within this time share one reading.
+_CPU_CLOCK_SECONDS = 0.001
 # An account may be this far ahead of its pace.
 _SLACK_SECONDS = 0.1
 # An account with more calls than this in a burst waits for the burst's end.
@@ -33,6 +35,8 @@ class Pacer:
     def __init__(self) -> None:
         # By account: when it would be done with its work so far, at the pace that it is allowed.
         self._caught_up: dict[str, float] = {}
+        # The thread's CPU time, and when that was read.
+        self._cpu_seconds = self._read_at = 0.0
         self._arrivals = 0
         self._burst: asyncio.Task[None] | None = None
         self._calls_in_burst: Counter[str] = Counter()
@@ -63,19 +67,25 @@ class Pacer:
         since = max(self._caught_up.get(account_id, 0), time.monotonic())
         self._caught_up[account_id] = since + seconds
 
+    def _count_if_long(self, step_seconds: float) -> None:
+        if step_seconds > _LONG_STEP_SECONDS:
+            self._count(step_seconds * _REST_FACTOR)
+
     @types.coroutine
     def timed(self, work: Coroutine[Any, Any, None]) -> Generator[Any, None, None]:
         """Await the work, and count each long step that it takes between two waits."""
         resume: Callable[[], Any] = partial(work.send, None)
         while True:
-            started = time.thread_time()
+            started = time.monotonic()
+            if started - self._read_at > _CPU_CLOCK_SECONDS:
+                self._read_at, self._cpu_seconds = started, time.thread_time()
             try:
                 awaited = resume()
             except StopIteration:
                 return
             finally:
-                if (seconds := time.thread_time() - started) > _LONG_STEP_SECONDS:
-                    self._count(seconds * _REST_FACTOR)
+                if time.monotonic() - started > _LONG_STEP_SECONDS:
+                    self._count_if_long(time.thread_time() - self._cpu_seconds)
             try:
                 yield awaited
                 resume = partial(work.send, None)

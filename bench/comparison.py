@@ -99,7 +99,7 @@ async def cpu_in_turns(systems, model, width, rounds):
             totals[name].append(sum(used.values()))
             parts = ", ".join(f"{process} {ms:.0f}" for process, ms in used.items())
             print(f"  round {number}, {name}: {totals[name][-1]:.0f} ms ({parts})", flush=True)
-        order.rotate(2)
+        order.rotate(len(order) // 2)
     return {name: statistics.median(figures) for name, figures in totals.items()}
 
 
@@ -125,3 +125,18 @@ async def peers(rig):
         await asyncio.sleep(AFTERMATH_SECONDS)
         report("CPU, 32 at once", await cpu_in_turns(systems, REFERENCE, 32, rounds=3))
         report("CPU, paced, 100 at once", await cpu_in_turns(systems, PACED, 100, rounds=3))
+
+
+async def under_limits(rig):
+    """The same turn in an account with three limits, and in one with none."""
+    async with Turngate(rig) as limited, Turngate(rig) as free:
+        await limited.set_limits()
+        systems = {"three limits": limited, "none": free}
+        for system in systems.values():
+            system.workspace, system.user = "team", "ada"
+            await keep_busy(system, REFERENCE, 16, WARMING_SECONDS)
+        await asyncio.sleep(AFTERMATH_SECONDS)
+        with_limits, without = (await cpu_in_turns(systems, REFERENCE, 32, rounds=5)).values()
+    print(
+        f"CPU under three limits: {with_limits:.0f} ms against {without:.0f} ms ({with_limits / without:.2f})"
+    )

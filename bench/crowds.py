@@ -24,6 +24,8 @@ async def slow_streams(rig, count=1000):
         worker = psutil.Process(turngate.workers[0].pid)
         before = peak = worker.memory_info().rss
         await many(start, count, 32)
+        while await turngate.sql.fetchval("SELECT open_calls FROM accounts") < count:
+            await asyncio.sleep(0.1)
         ending, started = asyncio.gather(*endings), time.perf_counter()
         spent = cpu_seconds(rig.stack.temporal)
         await asyncio.wait([ending], timeout=100)

@@ -109,6 +109,7 @@ class Turngate:
         self.rig = rig
         self.more_config = more_config
         self.workers = []
+        self.workspace = self.user = ""
 
     async def __aenter__(self):
         name, url = await self.rig.new_database()
@@ -147,6 +148,13 @@ class Turngate:
             key = await admin.call(admin.admin.CreateApiKey, pb.CreateApiKeyRequest(**account))
         return key.secret
 
+    async def set_limits(self):
+        """Three that are never reached: on the account, the workspace `team` and the user `ada`."""
+        for scope, subject in (("ACCOUNT", ""), ("WORKSPACE", "team"), ("USER", "ada")):
+            limit = pb.Limit(scope=f"LIMIT_SCOPE_{scope}", subject=subject, amount=10**14)
+            limit.meter, limit.period = pb.LIMIT_METER_COST, pb.LIMIT_PERIOD_MONTH
+            await self.client.call(self.client.billing.SetLimit, pb.SetLimitRequest(limit=limit))
+
     async def __aexit__(self, *_):
         await self.client.close()
         await self.sql.close()
@@ -174,8 +182,10 @@ class Turngate:
 
     async def turn(self, model=REFERENCE):
         """A new session and one turn in it, with a watcher that reads every event."""
-        session = await self.client.create_session(model=model, tools=["lookup"])
-        turn = await session.run("go")
+        session = await self.client.create_session(
+            model=model, tools=["lookup"], workspace=self.workspace
+        )
+        turn = await session.run("go", user=self.user)
         assert turn.output == "word " * int(model.split("-")[1]), turn
 
     async def load(self, model, count, width):

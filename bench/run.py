@@ -3,7 +3,7 @@
 import sys
 
 import uvloop
-from comparison import peers
+from comparison import peers, under_limits
 from crowds import slow_streams, waiting_turns
 from database_work import footprint, long_session, long_turn, temporal_history
 from neighbours import neighbours
@@ -15,7 +15,7 @@ from stored_data import admission, ten_times_the_data
 BENCHMARKS = {
     each.__name__: each
     for each in (
-        *(peers, delta_lag, slow_streams, waiting_turns, long_turn, long_session),
+        *(peers, under_limits, delta_lag, slow_streams, waiting_turns, long_turn, long_session),
         *(ten_times_the_data, temporal_history, footprint, cancel, recovery, warm_start, admission),
         neighbours,
     )

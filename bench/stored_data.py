@@ -6,7 +6,6 @@ import time
 from rig import REFERENCE, Turngate, interleaved_latency
 
 from turngate.billing.admission import ProposedCall
-from turngate.client import pb
 from turngate.contracts.config import ProviderConfig, TurnsConfig
 from turngate.contracts.money import Bound, Report, Usage
 from turngate.contracts.settings import Settings
@@ -16,7 +15,7 @@ from turngate.dispatch.dispatcher import Dispatcher
 from turngate.turns.model_calls import close_call, open_call
 from turngate.turns.writer import Writer
 
-TABLES = ["sessions", "turns", "history", "events", "requests", "model_calls", "ledger"]
+TABLES = ["sessions", "turns", "history", "single_events", "requests", "model_calls", "ledger"]
 IDS = {"id", "root_id", "session_id", "turn_id", "root_turn_id", "model_call_id", "request_id"}
 CHANGED = {"ledger.sequence": "n * 10 + sequence", "ledger.position": "-n * 10 - sequence"}
 
@@ -57,7 +56,7 @@ async def ten_times_the_data(rig):
             "SELECT ARRAY(SELECT relname::text FROM pg_stat_user_tables WHERE seq_scan > 0)"
         )
         [(events, ledger)] = await large.sql.fetch(
-            "SELECT (SELECT count(*) FROM events), (SELECT count(*) FROM ledger)"
+            "SELECT (SELECT count(*) FROM single_events), (SELECT count(*) FROM ledger)"
         )
     print(
         f"Latency: {few:.0f} ms with 10,000 sessions, {lots:.0f} ms ({lots / few:.2f}) with 100,000, "
@@ -85,10 +84,7 @@ async def admission(rig):
 
 async def prepared(turngate, rows):
     client = turngate.client
-    for scope, subject in (("ACCOUNT", ""), ("WORKSPACE", "team"), ("USER", "ada")):
-        limit = pb.Limit(scope=f"LIMIT_SCOPE_{scope}", subject=subject, amount=10**14)
-        limit.meter, limit.period = pb.LIMIT_METER_COST, pb.LIMIT_PERIOD_MONTH
-        await client.call(client.billing.SetLimit, pb.SetLimitRequest(limit=limit))
+    await turngate.set_limits()
     turn = await (await client.create_session(model="1-1-0", workspace="team")).run(
         "go", user="ada"
     )

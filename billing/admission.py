@@ -22,6 +22,7 @@ from ..db.queries.model_calls import CallTerms, ModelCall
 from ..db.rows import SessionRow, TurnRow, subjects_of
 from ..rules import admission, lines, pricing
 from ..rules.admission import Allowance, Meter, Shortage, Waiter
+from ..rules.funds import Room
 from ..rules.prompts import PromptRecord
 from . import ledger, limits
 
@@ -97,15 +98,36 @@ def _provider_slots(
 def _check_account(
     draft: Draft, turn: TurnRow, session: SessionRow, call: ProposedCall, is_aside: bool
 ) -> Allowance | Refused:
-    account = draft.funds(turn.account_id)
-    applying = limits.applying(draft, account, subjects_of(turn, session), draft.now.date())
+    account, subjects, day = (
+        draft.funds(turn.account_id),
+        subjects_of(turn, session),
+        draft.now.date(),
+    )
+    needs = _needs(turn, call)
+    if account.has_limits and not (draft.is_locked or is_aside):
+        # Most calls fit under their limits with room to spare, which the commit can verify.
+        most = {meter: need.at(call.max_output_tokens) for meter, need in needs.items()}
+        draft.assume_room(
+            Room(
+                turn.account_id,
+                day,
+                (*subjects,),
+                (*subjects.values(),),
+                most["cost"],
+                most["tokens"],
+                most["turns"],
+            )
+        )
+        applying = []
+    else:
+        applying = limits.applying(draft, account, subjects, day)
     budgets = limits.budgets(account, applying)
     if ahead := _waiter_ahead(draft, turn) if account.is_contended else None:
         budgets = [admission.with_room_for(ahead, budget) for budget in budgets]
     least = max(admission.LEAST_OUTPUT_TOKENS, turn.progress.retries.least_output_tokens)
     if is_aside:
         budgets, least = [admission.with_spare_room(b) for b in budgets], call.max_output_tokens
-    verdict = admission.admit(budgets, _needs(turn, call), call.max_output_tokens, least)
+    verdict = admission.admit(budgets, needs, call.max_output_tokens, least)
     if isinstance(verdict, Shortage):
         return _short_of(verdict, applying)
     cap = account.max_concurrent_calls

@@ -1,7 +1,8 @@
 """How far a turn and its session have got: enough for any attempt to carry on.
 
-These values are stored as JSON, so a new field needs a default. An alias is the key under which a
-field is stored, where that differs from its name.
+These values are stored as JSON, without the fields that have their defaults. So a new field needs a
+default, and a default never changes. An alias is the key under which a field is stored, where that
+differs from its name.
 """
 
 from collections.abc import Mapping

@@ -40,7 +40,7 @@ class Settings(BaseSettings):
     """Connections for each process."""
     database_statement_cache: int = Field(default=256, ge=0)
     """Prepared statements for each connection. Use 0 if the pooler cannot track them."""
-    busy_streams: int = Field(default=64, ge=0)
+    busy_streams: int = Field(default=16, ge=0)
     """With more streams than this in a commit, a worker saves CPU by merging deltas for 100 ms, not 50."""
     temporal_address: str | None = None
     """Temporal's frontend, as `host:port`."""

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from ..contracts.ids import id_at
-from ..rules.funds import Funds, moved, worst_case
+from ..rules.funds import Funds, Room, moved, worst_case
 from .effects import Effect
 from .pool import Connection
 from .queries.accounts import lock_funds
@@ -21,6 +21,8 @@ class Changes(NamedTuple):
     effects: tuple[Effect, ...]
     # The worst case that the decision took the account to be in, if it had no lock on it.
     assumed_funds: Funds | None = None
+    # What it then took to be free under the account's limits, without having read them.
+    assumed_room: Room | None = None
 
 
 class Unread(Exception):
@@ -34,12 +36,13 @@ class Draft:
     """A decision's scratch pad. If the decision is cut short, its draft is simply dropped."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.now = snapshot.now
+        self.now, self.is_locked = snapshot.now, snapshot.is_locked
         self._snapshot = snapshot
         self._writes: list[Write] = []
         self._effects: list[Effect] = []
         self._funds: dict[str, Funds] = {}
         self._assumed_funds: Funds | None = None
+        self._assumed_room: Room | None = None
         self._draws = 0
         # The snapshot's funds with this draft's changes, for whoever caches the outcome.
         self.seen_funds = snapshot.funds
@@ -75,13 +78,13 @@ class Draft:
 
     def require_locks(self) -> None:
         """What follows needs the account's exact funds, and not just their worst case."""
-        if not self._snapshot.is_locked:
+        if not self.is_locked:
             raise Unread
 
     def funds(self, account_id: str) -> Funds:
         """With this draft's changes. Every write to an account's money must ask for these first."""
         if account_id not in self._funds:
-            if self._snapshot.funds and not self._snapshot.is_locked:
+            if self._snapshot.funds and not self.is_locked:
                 self._funds[account_id] = self._assumed_funds = worst_case(self._snapshot.funds)
             else:
                 self._funds[account_id] = self.read(lock_funds, account_id)
@@ -91,6 +94,11 @@ class Draft:
         """Its exact funds. What is read of its ledger or limits after this stays so until the commit."""
         self.require_locks()
         return self.funds(account_id)
+
+    def assume_room(self, room: Room) -> None:
+        """Leave it to the commit to verify this. If it is not so, the decision is made under locks."""
+        assert self._assumed_funds and not self._assumed_room
+        self._assumed_room = room
 
     def move_funds(
         self, account_id: str, amount_micros: int, held_micros: int, calls: int
@@ -122,4 +130,6 @@ class Draft:
         return self.random_id() / 2**63
 
     def changes(self) -> Changes:
-        return Changes(tuple(self._writes), tuple(self._effects), self._assumed_funds)
+        return Changes(
+            tuple(self._writes), tuple(self._effects), self._assumed_funds, self._assumed_room
+        )

@@ -22,7 +22,6 @@ from .database import LOCK_TIMEOUT
 from .fence import Fence, fence_sql
 from .pool import Reader
 from .queries import limits
-from .rows import subjects_of
 from .schema import accounts, sessions, turns
 from .snapshots import SESSION_ROWS, TURN_ROWS, Snapshot
 from .statements import Statement, Write, parameter, written
@@ -62,7 +61,7 @@ _BOUND_WAITS = Statement(
     sa.text(f"SELECT WHERE set_config('lock_timeout', '{LOCK_TIMEOUT}', true) <> ''")
 )
 _UNCHANGED = [
-    sessions.c[name] == parameter(sessions.c[name]) for name in ("version", "delta_count")
+    sessions.c[name] == parameter(sessions.c[name]) for name in ("version", "last_sequence")
 ]
 _SESSION_IS_UNCHANGED = Statement(SESSION_ROWS.where(*_UNCHANGED))
 _TURN_IS_UNCHANGED = Statement(
@@ -83,7 +82,7 @@ _FUNDS_ARE_NO_WORSE = Statement(
         _a.low_balance_micros == parameter(_a.low_balance_micros),
         _a.max_concurrent_calls == parameter(_a.max_concurrent_calls),
         (_a.contended_until > sa.func.now()) == sa.bindparam("is_contended"),
-        sa.bindparam("has_limits", type_=sa.Boolean) | limits.NONE_APPLIES,
+        (_a.limits_version > 0) == sa.bindparam("has_limits"),
     )
     .with_for_update(key_share=True)
 )
@@ -104,15 +103,17 @@ def _premises(snapshot: Snapshot, changes: Changes, fence: Fence | None) -> Iter
         yield _BOUND_WAITS, {}
     if session is None:
         return
-    seen = {"version": session.version, "delta_count": session.delta_count}
+    seen = {"version": session.version, "last_sequence": session.last_sequence}
     if fence:
         yield _FENCE_HOLDS, {"turn_id": fence.turn_id, "generation": fence.generation, **seen}
     elif turn:
         yield _TURN_IS_UNCHANGED, {"turn_id": turn.id, "wake": turn.wake, **seen}
     else:
         yield _SESSION_IS_UNCHANGED, {"session_id": session.id, **seen}
-    if turn and (funds := changes.assumed_funds):
-        yield _FUNDS_ARE_NO_WORSE, funds._asdict() | subjects_of(turn, session)
+    if funds := changes.assumed_funds:
+        yield _FUNDS_ARE_NO_WORSE, funds._asdict()
+    if room := changes.assumed_room:
+        yield limits.HAVE_ROOM, room._asdict()
     if not snapshot.is_locked:
         yield _CLOCK_IS_FRESH, {"now": snapshot.now}
 

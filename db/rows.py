@@ -36,9 +36,8 @@ class SessionRow(NamedTuple):
     queue: tuple[str, ...] = ()
     last_sequence: int = 0
     last_position: int = 0
-    # The active turn's model call in flight, and how many of its deltas are stored.
+    # The active turn's model call in flight.
     open_call_id: str | None = None
-    delta_count: int = 0
     charged_micros: int = 0
     idle_since: datetime | None = None
 
@@ -85,8 +84,8 @@ class TurnRow(NamedTuple):
     end_sequence: int | None = None
 
 
-def subjects_of(turn: Any, session: Any) -> dict[str, Any]:
-    """For each scope of limits, whose limits a turn's calls count against. Takes rows or columns."""
+def subjects_of(turn: TurnRow, session: SessionRow) -> dict[str, str]:
+    """For each scope of limits, whose limits a turn's calls count against."""
     whose = ("", session.workspace, turn.user_name, session.root_id, turn.root_turn_id)
     return dict(zip(SCOPES, whose, strict=True))
 

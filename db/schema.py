@@ -1,8 +1,8 @@
 """The tables as they are after the last migration. A test compares the two.
 
 Text from users and models is `json` or `bytea`, which take NUL and keep the order of keys. The
-migrations' SQL says what each column means, and adds what `MetaData` cannot describe: triggers and
-fill factors.
+migrations' SQL says what each column means, and adds what `MetaData` cannot describe: views,
+functions, triggers and fill factors.
 """
 
 from typing import Any
@@ -25,6 +25,7 @@ from sqlalchemy import (
     MetaData,
     Numeric,
     PrimaryKeyConstraint,
+    SmallInteger,
     Table,
     Text,
     UniqueConstraint,
@@ -172,14 +173,25 @@ history = _table(
     *_required(BigInteger, "position"),
     *_required(JSON, "item"),
 )
-events = _table(
-    "events",
+single_events = _table(
+    "single_events",
     "session_id sequence",
     *_required(Text, "session_id turn_id"),
     *_required(BigInteger, "sequence generation"),
     *_required(Time, "time"),
     *_required(Boolean, "is_delta"),
     *_required(LargeBinary, "body"),
+)
+delta_runs = _table(
+    "delta_runs",
+    "session_id sequence",
+    *_required(Text, "session_id turn_id"),
+    *_required(BigInteger, "sequence generation"),
+    *_required(Time, "time"),
+    *_required(LargeBinary, "body"),
+    *_required(SmallInteger, "later_count", "0"),
+    *_required(LargeBinary, "later", "''"),
+    ForeignKeyConstraint(["session_id"], ["sessions.id"], ondelete="CASCADE"),
 )
 actions = _table(
     "actions",

@@ -17,8 +17,8 @@ from ..contracts.errors import NotFound
 from ..rules.funds import Funds
 from . import schema
 from .pool import Connection, Reader
-from .queries import accounts, limits, sessions
-from .rows import SESSION, TURN, SessionRow, TurnRow, subjects_of
+from .queries import accounts, sessions
+from .rows import SESSION, TURN, SessionRow, TurnRow
 from .statements import Statement
 
 
@@ -54,7 +54,10 @@ class Snapshot:
 
 _s, _t, _root = schema.sessions.c, schema.turns.c, schema.sessions.alias("root")
 _now = sa.func.clock_timestamp().label("now")
-_OF_ACCOUNT = _s.account_id == sa.func.coalesce(sa.bindparam("account_id"), _s.account_id)
+_OF_ACCOUNT, _TURN_OF_ACCOUNT = (
+    row.account_id == sa.func.coalesce(sa.bindparam("account_id"), row.account_id)
+    for row in (_s, _t)
+)
 # Postgres locks a query's tables in the order in which it is given them.
 SESSION_ROWS = (
     sa.select().where(_s.id == sa.bindparam("session_id"), _root.c.id == _s.root_id)
@@ -66,9 +69,9 @@ TURN_ROWS = (
 ).with_for_update(key_share=True, of=[_root, schema.sessions, schema.turns])
 
 _LOCK_TURN = Statement(
-    TURN_ROWS.add_columns(*SESSION.columns, *TURN.columns, *accounts.FUNDS, _now)
-    .add_columns(limits.any_applies(_s.account_id, subjects_of(_t, _s)).label("has_limits"))
-    .where(_OF_ACCOUNT, schema.accounts.c.id == _s.account_id)
+    TURN_ROWS.add_columns(*SESSION.columns, *TURN.columns, *accounts.FUNDS, _now).where(
+        _TURN_OF_ACCOUNT, schema.accounts.c.id == _s.account_id
+    )
 )
 _LOCK_SESSION = Statement(SESSION_ROWS.add_columns(*SESSION.columns, _now).where(_OF_ACCOUNT))
 _PEEK_SESSION = Statement(

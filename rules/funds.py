@@ -1,5 +1,6 @@
 """An account's money, as a decision sees it."""
 
+from datetime import date
 from typing import NamedTuple
 
 _NO_BOUND = 2**63 - 1
@@ -20,12 +21,24 @@ class Funds(NamedTuple):
     max_concurrent_calls: int
     # Turns may be waiting for the account's holds or slots.
     is_contended: bool
-    # False only if no limit applies to the turn.
+    # False if the account has never had a limit.
     has_limits: bool
 
     @property
     def free_micros(self) -> int:
         return self.balance_micros + self.credit_line_micros - self.held_micros
+
+
+class Room(NamedTuple):
+    """What must be free, on each meter, under every limit on these subjects."""
+
+    account_id: str
+    day: date
+    scopes: tuple[str, ...]
+    subjects: tuple[str, ...]
+    cost: int
+    tokens: int
+    turns: int
 
 
 def worst_case(seen: Funds) -> Funds:

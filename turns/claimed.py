@@ -55,8 +55,8 @@ class ClaimedTurn:
         self._writing = asyncio.Lock()
         # The rows are cached between writes, and updated optimistically.
         self._cached: Snapshot | None = claim.after
-        # The model call whose deltas were stored last, and how many of them there are.
-        self.stored_deltas = ("", 0)
+        # The sequence of the newest delta that the attempt has stored.
+        self.last_delta = 0
 
     @property
     def progress(self) -> Progress:
@@ -132,9 +132,9 @@ class ClaimedTurn:
         """Brought up to date with the clock and with the deltas that have been stored since."""
         if not (cached := self._cached):
             return None
-        self._cached, session, (call_id, count) = None, cached.session, self.stored_deltas
-        if session and session.open_call_id == call_id and (new := count - session.delta_count) > 0:
-            session = session._replace(delta_count=count, last_sequence=session.last_sequence + new)
+        self._cached, session = None, cached.session
+        if session and session.last_sequence < self.last_delta:
+            session = session._replace(last_sequence=self.last_delta)
         now = cached.now + timedelta(seconds=time.monotonic() - cached.monotonic)
         return Snapshot(now, session, cached.turn, cached.funds, seed=cached.seed)
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..contracts import pb, telemetry
 from ..contracts.errors import Outage
@@ -12,22 +13,61 @@ from ..contracts.messages import PHASES
 from ..contracts.models import Delta
 from ..db.database import Database
 from ..db.notifications import EVENTS
-from ..db.queries import deltas
+from ..db.queries import deltas, events
+from ..db.queries.deltas import Position
 from .claimed import ClaimedTurn
+from .drafts import TurnDraft
 
 _ROUND_SECONDS, _BUSY_ROUND_SECONDS = 0.05, 0.1
 # A reader that has rested takes these passes of the event loop to resume, receive and parse.
 _PASSES_TO_READ = 3
 
 
+def _event(delta: Delta, call_id: str) -> pb.Event:
+    event = pb.Event()
+    body = event.reasoning_delta if delta.is_reasoning else event.text_delta
+    body.model_call_id, body.message_id = call_id, delta.message_id
+    body.text, body.phase = delta.text, PHASES[delta.phase]
+    return event
+
+
 @dataclass(frozen=True, slots=True)
 class Unstored:
     """The end of a stream, which is left to the step's own commit."""
 
-    # How many deltas are known to be stored. A commit that was in flight may have stored more.
-    start: int = 0
-    events: tuple[pb.Event, ...] = ()
-    has_begun: bool = False
+    stream: deltas.Stream
+    # As last known. A commit that was in flight may have stored the first of the deltas since.
+    position: Position
+    deltas: tuple[Delta, ...]
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.position.stored or self.deltas)
+
+    def emit(self, turn: TurnDraft) -> None:
+        session, stored = turn.session, self.position.stored
+        assert session.before
+        if session.before.last_sequence != self.position.last_sequence:
+            stored = turn.draft.read(events.count_deltas, session.id, self.stream.after_sequence)
+        for delta in self.deltas[stored - self.position.stored :]:
+            turn.emit(_event(delta, self.stream.call_id))
+
+
+@dataclass(slots=True)
+class _Run:
+    """The stored row that ends the session's log, to which more of its message can be added."""
+
+    sequence: int
+    first: Delta
+    size: int
+    began: float = field(default_factory=time.monotonic)
+
+    def takes(self, delta: Delta, size: int) -> bool:
+        return (
+            (delta.message_id, delta.phase) == (self.first.message_id, self.first.phase)
+            and self.size + size <= deltas.RUN_BYTES
+            and time.monotonic() - self.began < deltas.RUN_SECONDS
+        )
 
 
 class DeltaStream:
@@ -38,48 +78,67 @@ class DeltaStream:
     ) -> None:
         self.turn = turn
         self.call_id = call_id
+        self.identity = deltas.Stream(turn.fence, call_id, turn.session.last_sequence)
         self.on_fenced = on_fenced
-        self.stored = 0
-        # Events from offset `stored` on. Once sent, they never change.
-        self.sealed: list[pb.Event] = []
+        self.position = Position(turn.session.last_sequence, stored=0)
+        self.waiting: deque[Delta] = deque()
         self.waiting_since = 0.0
-        self._open: list[Delta] = []
         self._writer = writer
-        self.has_begun = False
+        # The delta that new text may join. One that has been sent must never change.
+        self._open: Delta | None = None
+        self._run: _Run | None = None
 
     def add(self, delta: Delta) -> None:
+        if self._open and self._open.message_id == delta.message_id:
+            self._open.text += delta.text
+            return
         if not self._open:
             self.waiting_since = time.monotonic()
-            self._writer.schedule(self, at_once=not self.has_begun)
-            self.has_begun = True
-        if self._open and self._open[-1].message_id == delta.message_id:
-            self._open[-1].text += delta.text
-        else:
-            self._open.append(delta)
+            self._writer.schedule(self, at_once=not (self.position.stored or self.waiting))
+        self._open = delta
+        self.waiting.append(delta)
 
     def rest(self) -> asyncio.Future[None] | None:
         """Until this is done, the provider's stream may lie unread without delaying its text."""
         return self._writer.rest() if self._open else None
 
-    def seal(self) -> None:
-        for delta in self._open:
-            event = pb.Event()
-            body = event.reasoning_delta if delta.is_reasoning else event.text_delta
-            body.model_call_id, body.message_id = self.call_id, delta.message_id
-            body.text, body.phase = delta.text, PHASES[delta.phase]
-            self.sealed.append(event)
-        self._open.clear()
-
-    def batch(self) -> deltas.Batch:
-        bodies = [event.SerializeToString() for event in self.sealed]
-        return deltas.Batch(
-            self.turn.id, self.turn.fence.generation, self.call_id, self.stored, bodies
+    def next_delta(self) -> deltas.NewDelta:
+        delta, run, sequence = self.waiting[0], self._run, self.position.last_sequence + 1
+        if delta is self._open:
+            self._open = None
+        body = delta.text.encode()
+        size = events.PIECE_HEAD.size + len(body)
+        # A run that begins at this very sequence is from an earlier try, and was never stored.
+        if run and run.sequence < sequence and run.takes(delta, size):
+            run.size += size
+        else:
+            body = _event(delta, self.call_id).SerializeToString()
+            run = self._run = _Run(sequence, delta, len(body))
+        turn = self.turn
+        return deltas.NewDelta(
+            turn.session.id,
+            turn.id,
+            turn.fence.generation,
+            self.call_id,
+            sequence,
+            run.sequence,
+            body,
         )
+
+    def mark_stored(self) -> None:
+        self.waiting.popleft()
+        self.position = Position(self.position.last_sequence + 1, self.position.stored + 1)
+        self.turn.last_delta = self.position.last_sequence
+
+    def move_to(self, position: Position) -> None:
+        """Someone else may have added events, or a commit whose answer was lost a delta."""
+        if position.stored > self.position.stored:
+            self.waiting.popleft()
+        self.position, self._run = position, None
 
     def close(self) -> Unstored:
         self._writer.forget(self)
-        self.seal()
-        return Unstored(self.stored, tuple(self.sealed), self.has_begun)
+        return Unstored(self.identity, self.position, tuple(self.waiting))
 
 
 class DeltaWriter:
@@ -152,27 +211,37 @@ class DeltaWriter:
             return
         self._urgent.clear()
         self._due.difference_update(streams)
-        for stream in streams:
-            stream.seal()
-        since = min(stream.waiting_since for stream in streams)
-        verdicts = {}
-        # In an outage the deltas stay sealed, and go with a later round or the step's commit.
+        # In an outage the deltas go on waiting, for a later round or for the step's commit.
         with suppress(Outage):
-            verdicts = await deltas.append(self._database.pool, [s.batch() for s in streams])
-            telemetry.delta_lag.record(time.monotonic() - since)
-        for index, stored in verdicts.items():
-            stream = streams[index]
-            if stored is not None:
+            if refused := await self._append(streams):
+                await self._locate(refused)
+        self._due.update(s for s in streams if s.waiting and s in self._streams)
+
+    async def _append(self, streams: list[DeltaStream]) -> list[DeltaStream]:
+        """Store the next delta of each stream. Returns those that were refused."""
+        since, counts = min(s.waiting_since for s in streams), [len(s.waiting) for s in streams]
+        accepted = await deltas.append(self._database.pool, [s.next_delta() for s in streams])
+        telemetry.delta_lag.record(time.monotonic() - since)
+        for stream, count in zip(streams, counts, strict=True):
+            if stream.call_id in accepted:
+                stream.mark_stored()
                 self._database.notifications.send(EVENTS, stream.turn.session.id)
-            if stream not in self._streams:
-                continue
-            if stored is None:
+                if count > 1 and stream in self._streams:
+                    self._urgent.add(stream)
+        return [s for s in streams if s.call_id not in accepted and s in self._streams]
+
+    async def _locate(self, streams: list[DeltaStream]) -> None:
+        positions = await deltas.locate(self._database.pool, [s.identity for s in streams])
+        for stream in self._streams.intersection(streams):
+            position = positions.get(stream.call_id)
+            if position is None:
                 self.forget(stream)
-                self._database.background.spawn(
-                    "record a refusal", stream.turn.record_refusal("deltas")
-                )
+                refusal = stream.turn.record_refusal("deltas")
+                self._database.background.spawn("record a refusal", refusal)
                 stream.on_fenced()
-            else:
-                del stream.sealed[: stored - stream.stored]
-                stream.stored, stream.turn.stored_deltas = stored, (stream.call_id, stored)
-        self._due.update(s for s in streams if s.sealed and s in self._streams)
+            # Otherwise its session was locked, and it tries again in the next round.
+            elif position != stream.position:
+                stream.move_to(position)
+                self._database.notifications.send(EVENTS, stream.turn.session.id)
+                if stream.waiting:
+                    self._urgent.add(stream)

@@ -24,7 +24,7 @@ def open_call(turn: TurnDraft, call: ProposedCall, config: TurnsConfig) -> Admit
     verdict = admission.admit(turn.draft, turn.row, session.row, call)
     if isinstance(verdict, Refused):
         return _stand_in_line(turn, verdict, config)
-    session.row = session.row._replace(open_call_id=call.id, delta_count=0)
+    session.row = session.row._replace(open_call_id=call.id)
     turn.admission = replace(turn.admission, calling=call.purpose, refused=None, is_counted=True)
     leave_line(turn)
     return verdict

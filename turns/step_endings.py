@@ -83,8 +83,7 @@ class StepEnding:
         conclusion = steps.conclude(turn.progress, reply, situation)
         turn.progress = conclusion.progress
         if conclusion.blocks:
-            for event in self.unstored.events[turn.session.row.delta_count - self.unstored.start :]:
-                turn.emit(event)
+            self.unstored.emit(turn)
             step = Step(
                 call.id,
                 self.model.name,

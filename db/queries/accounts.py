@@ -97,18 +97,15 @@ FUNDS = [
     *_a["balance_micros", "held_micros", "open_calls"],
     *_a["credit_line_micros", "low_balance_micros", "max_concurrent_calls"],
     (_a.contended_until > sa.func.now()).label("is_contended"),
+    (_a.limits_version > 0).label("has_limits"),
 ]
 _LOCK_FUNDS = Statement(
-    sa.select(*FUNDS, (_a.limits_version > 0).label("has_limits"))
-    .where(_a.id == sa.bindparam("id"))
-    .with_for_update(key_share=True)
+    sa.select(*FUNDS).where(_a.id == sa.bindparam("id")).with_for_update(key_share=True)
 )
 
 
 def load_funds(row: asyncpg.Record) -> Funds:
-    return Funds(
-        **{column.name: row[column.name] for column in FUNDS}, has_limits=row["has_limits"]
-    )
+    return Funds(**{column.name: row[column.name] for column in FUNDS})
 
 
 async def lock_funds(connection: Connection, account_id: str) -> Funds:

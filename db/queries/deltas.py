@@ -1,4 +1,4 @@
-"""Appending the deltas of many model calls in one statement, with a verdict for each.
+"""Appending a delta for each of many model calls, in one statement.
 
 This is the only write to a turn's events that does not go through `commit`, because streams are
 too frequent for a commit each. It adds nothing but deltas, and checks the same fence.
@@ -7,62 +7,87 @@ too frequent for a commit each. It adds nothing but deltas, and checks the same 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..fence import fence_sql
+from ..fence import Fence, fence_sql
 from ..pool import Reader
+from .events import count_deltas_sql
 
-# A batch is stored only at the offset that the session expects, so a commit that is repeated
-# because its answer was lost adds nothing twice. Locked rows are left for the next round.
+# A run is copied whenever it grows. From about 2 kB on, Postgres would also compress each copy.
+RUN_BYTES = 1700
+# The times in a run have room for 32 seconds.
+RUN_SECONDS = 20
+
+# A delta is stored only at the sequence that its stream expects, so a commit that is repeated
+# because its answer was lost adds nothing twice. A locked session must not hold up the others.
 # The session's lock is enough: whoever supersedes an attempt closes its call in that row.
-# The subqueries hide the arrays' lengths, for each of which Postgres would plan anew.
+# The subqueries hide the arrays' lengths, for each of which Postgres would plan anew. The LIMIT
+# limits nothing. It makes Postgres expect one row, and so use indexes while the tables are small.
 _APPEND = f"""
-    WITH locked AS MATERIALIZED (
-        SELECT turn_id, generation, start, count, stream, session_id, last_sequence, delta_count, is_ours
-        FROM unnest((SELECT $1::text[]), (SELECT $2::bigint[]), (SELECT $3::text[]),
-            (SELECT $4::int[]), (SELECT $5::int[]))
-            WITH ORDINALITY AS batch (turn_id, generation, call_id, start, count, stream),
+    WITH accepted AS MATERIALIZED (
+        SELECT new.* FROM unnest((SELECT $1::text[]), (SELECT $2::text[]), (SELECT $3::bigint[]),
+            (SELECT $4::text[]), (SELECT $5::bigint[]), (SELECT $6::bigint[]), (SELECT $7::bytea[]))
+            AS new (session_id, turn_id, generation, call_id, sequence, run, body),
         LATERAL (
-            SELECT s.id AS session_id, s.last_sequence, s.delta_count, {fence_sql("batch.generation")}
-                AND s.open_call_id IS NOT DISTINCT FROM batch.call_id AS is_ours
-            FROM turns JOIN sessions s ON s.id = turns.session_id WHERE turns.id = batch.turn_id
+            SELECT FROM turns, sessions s
+            WHERE turns.id = new.turn_id AND {fence_sql("new.generation")} AND s.id = new.session_id
+            AND s.open_call_id = new.call_id AND s.last_sequence + 1 = new.sequence
             FOR NO KEY UPDATE OF s SKIP LOCKED
-        ) AS found
-    ), accepted AS (
-        SELECT turn_id, generation, start, count, stream, session_id, last_sequence
-        FROM locked WHERE is_ours AND delta_count = start
+        ) AS locked
+        LIMIT (SELECT cardinality($1))
     ), counted AS (
-        UPDATE sessions s SET last_sequence = a.last_sequence + a.count, delta_count = start + count
+        UPDATE sessions s SET last_sequence = a.sequence FROM accepted a WHERE s.id = a.session_id
+    ), begun AS (
+        INSERT INTO delta_runs (session_id, sequence, turn_id, generation, time, body)
+        SELECT session_id, sequence, turn_id, generation, now(), body FROM accepted
+        WHERE run = sequence
+    ), extended AS (
+        UPDATE delta_runs r SET later_count = later_count + 1,
+            later = int2send(least(greatest(1000 * date_part('epoch', now() - r.time), 0), 32767)::int2)
+                || int2send(octet_length(a.body)::int2) || a.body || later
         FROM accepted a
-        WHERE s.id = a.session_id AND s.id = ANY(ARRAY(SELECT session_id FROM accepted))
-    ), stored AS (
-        INSERT INTO events (session_id, sequence, turn_id, generation, time, is_delta, body)
-        SELECT session_id, last_sequence + d.number, turn_id, generation, now(), true, d.body
-        FROM unnest((SELECT $6::int[]), (SELECT $7::int[]), (SELECT $8::bytea[]))
-            AS d (stream, number, body)
-        JOIN accepted USING (stream)
+        WHERE (r.session_id, r.sequence) = (a.session_id, a.run) AND a.run < a.sequence
     )
-    SELECT stream, is_ours, CASE delta_count WHEN start THEN start + count ELSE delta_count END AS stored
-    FROM locked"""
+    SELECT ARRAY(SELECT call_id FROM accepted)"""
+_LOCATE = f"""
+    SELECT call_id, last_sequence, ({count_deltas_sql("s.id", "stream.after")}) AS stored
+    FROM unnest($1::text[], $2::bigint[], $3::text[], $4::bigint[])
+        AS stream (turn_id, generation, call_id, after)
+    JOIN turns ON turns.id = stream.turn_id AND {fence_sql("stream.generation")}
+    JOIN sessions s ON s.id = turns.session_id AND s.open_call_id = stream.call_id"""
 
 
-class Batch(NamedTuple):
+class Stream(NamedTuple):
+    """A model call whose deltas are the session's deltas that follow `after_sequence`."""
+
+    fence: Fence
+    call_id: str
+    after_sequence: int
+
+
+class NewDelta(NamedTuple):
+    session_id: str
     turn_id: str
     generation: int
     call_id: str
-    # How many of the call's deltas come before these.
-    start: int
-    bodies: Sequence[bytes]
+    sequence: int
+    # The sequence at which its run begins. Unless that is its own, its body is only its text.
+    run: int
+    body: bytes
 
 
-async def append(reader: Reader, batches: Sequence[Batch]) -> dict[int, int | None]:
-    """By a batch's index: how many deltas its call has now, or None if it has been fenced out.
+class Position(NamedTuple):
+    # Of the session's log.
+    last_sequence: int
+    # How many of the stream's deltas are in it.
+    stored: int
 
-    A batch whose session was locked has no verdict.
-    """
-    heads = [(b.turn_id, b.generation, b.call_id, b.start, len(b.bodies)) for b in batches]
-    deltas = [
-        (stream, number, body)
-        for stream, batch in enumerate(batches, 1)
-        for number, body in enumerate(batch.bodies, 1)
-    ]
-    rows = await reader.fetch(_APPEND, *zip(*heads, strict=True), *zip(*deltas, strict=True))
-    return {row["stream"] - 1: row["stored"] if row["is_ours"] else None for row in rows}
+
+async def append(reader: Reader, new: Sequence[NewDelta]) -> set[str]:
+    """The ids of the calls whose deltas were stored. `locate` tells what stopped the others."""
+    return set(await reader.fetchval(_APPEND, *zip(*new, strict=True)))
+
+
+async def locate(reader: Reader, streams: Sequence[Stream]) -> dict[str, Position]:
+    """By call id. A stream that has been fenced out has no position."""
+    rows = [(s.fence.turn_id, s.fence.generation, s.call_id, s.after_sequence) for s in streams]
+    found = await reader.fetch(_LOCATE, *zip(*rows, strict=True))
+    return {row["call_id"]: Position(row["last_sequence"], row["stored"]) for row in found}

@@ -3,25 +3,27 @@
 import asyncio
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from itertools import islice
 
 from ...contracts import limits, pb
 from ...isolation.shares import current_account
 from ..database import Database
-from .events import COLUMNS, load_event
+from .events import events_in, rows_sql
 
-# What the fields that have columns add to an event's size, at most.
-_ENVELOPE_BYTES = 96
-# An event that does not fit its reader's room comes without its body, to say how large it is.
+# What an event has at most beside its stored bytes: the fields with columns, and a delta's ids.
+_ENVELOPE_BYTES = 192
+# A row that does not fit its reader's room comes without its body, to say how large it is.
 # The subqueries hide the arrays' lengths, for each of which Postgres would plan the query anew.
 _READ_MANY = f"""
     SELECT sequence, turn_id, generation, time, CASE WHEN size <= room THEN body END AS body,
-        reader, has_next, size
+        later_count, later, reader, has_next, size
     FROM unnest((SELECT $1::text[]), (SELECT $2::bigint[]), (SELECT $3::int[]))
         WITH ORDINALITY AS wanted (session, after, room, reader),
     LATERAL (
-        SELECT {COLUMNS}, sum(octet_length(body) + {_ENVELOPE_BYTES}) OVER earlier AS size,
-            lead(true) OVER earlier AS has_next, row_number() OVER earlier AS number
-        FROM events WHERE session_id = wanted.session AND sequence > wanted.after
+        SELECT log.*, lead(true) OVER earlier AS has_next, row_number() OVER earlier AS number,
+            sum(octet_length(body) + octet_length(later)
+                + {_ENVELOPE_BYTES} * (1 + later_count)) OVER earlier AS size
+        FROM {rows_sql("wanted.session", "wanted.after")}
         WINDOW earlier AS (ORDER BY sequence ROWS UNBOUNDED PRECEDING)
         ORDER BY sequence LIMIT (SELECT $4::int)
     ) AS page
@@ -97,8 +99,10 @@ class EventReader:
         count = _EVENTS_PER_QUERY // len(batch)
         found: defaultdict[int, Page] = defaultdict(Page)
         for row in await self._database.pool.fetch(_READ_MANY, *columns, count):
-            page = found[row["reader"]]
-            page.size, page.has_next = row["size"], row["body"] is None or bool(row["has_next"])
-            if row["body"] is not None:
-                page.events.append(load_event(row))
+            page, after = found[row["reader"]], batch[row["reader"] - 1].after
+            page.size, page.has_next = row["size"], True
+            if row["body"] is not None and len(page.events) < count:
+                page.events += islice(events_in(row, after), count - len(page.events))
+                is_whole = page.events[-1].sequence == row["sequence"] + row["later_count"]
+                page.has_next = bool(row["has_next"]) or not is_whole
         return found

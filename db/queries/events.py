@@ -1,7 +1,13 @@
-"""The event log: appending to it, and reading it back."""
+"""The event log: appending to it, and reading it back.
 
-from collections.abc import Sequence
+It is stored in two tables. `single_events` has a row for each event that a decision emitted.
+`delta_runs` has a row for many deltas in a row, as `deltas.py` appends them.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -11,10 +17,11 @@ from ...contracts import pb
 from ...contracts.errors import NotFound
 from ...contracts.text import byte_size
 from ..pool import Reader
-from ..schema import events
+from ..schema import single_events
 from ..statements import Write, insert_into
 
-COLUMNS = "sequence, turn_id, generation, time, body"
+# What comes before each text in `delta_runs.later`.
+PIECE_HEAD = struct.Struct(">hh")
 
 
 class NewEvent(NamedTuple):
@@ -25,7 +32,9 @@ class NewEvent(NamedTuple):
     body: bytes
 
 
-_APPEND = insert_into(events, ["session_id"], NewEvent._fields, time=sa.func.statement_timestamp())
+_APPEND = insert_into(
+    single_events, ["session_id"], NewEvent._fields, time=sa.func.statement_timestamp()
+)
 
 
 def append(session_id: str, new: Sequence[NewEvent]) -> Write:
@@ -33,12 +42,51 @@ def append(session_id: str, new: Sequence[NewEvent]) -> Write:
     return Write(_APPEND, session_id=session_id, **columns)
 
 
-def load_event(row: Record) -> pb.Event:
-    event = pb.Event.FromString(row["body"])
-    event.sequence, event.turn_id = row["sequence"], row["turn_id"]
-    event.execution_generation = row["generation"]
-    event.time.FromMicroseconds(round(row["time"].timestamp() * 1e6))
-    return event
+def rows_sql(session_id: str, after: str) -> str:
+    """Given two expressions: the rows with the session's events that follow a sequence.
+
+    Each table is read in order, so that a page of them costs no more than its own rows.
+    """
+    return f"""((
+        SELECT sequence, turn_id, generation, time, is_delta, body, 0::int2 AS later_count,
+            ''::bytea AS later
+        FROM single_events WHERE session_id = {session_id} AND sequence > {after} ORDER BY sequence
+    ) UNION ALL (
+        SELECT sequence, turn_id, generation, time, true, body, later_count, later FROM delta_runs
+        WHERE session_id = {session_id} AND sequence + later_count > {after}
+        AND sequence >= coalesce((SELECT sequence FROM delta_runs
+            WHERE session_id = {session_id} AND sequence <= {after} ORDER BY sequence DESC LIMIT 1), 0)
+        ORDER BY sequence
+    )) AS log"""
+
+
+def count_deltas_sql(session_id: str, after: str) -> str:
+    """For a sequence at which a call was admitted, and which therefore lies inside no run."""
+    return f"SELECT coalesce(sum(1 + later_count), 0) FROM {rows_sql(session_id, after)} WHERE is_delta"
+
+
+def events_in(row: Record, after: int = 0) -> Iterator[pb.Event]:
+    """Those of a stored row's events that follow a sequence."""
+    first, later, at = row["sequence"], row["later"], 0
+    # Newest first, as they are stored: each one's sequence, milliseconds since the first, and text.
+    wanted: list[tuple[int, int, bytes]] = []
+    for sequence in range(first + row["later_count"], max(first, after), -1):
+        milliseconds, size = PIECE_HEAD.unpack_from(later, at)
+        at += PIECE_HEAD.size + size
+        wanted.append((sequence, milliseconds, later[at - size : at]))
+    if first > after:
+        wanted.append((first, 0, b""))
+    first_micros = round(row["time"].timestamp() * 1e6)
+    for sequence, milliseconds, text in reversed(wanted):
+        event = pb.Event.FromString(row["body"])
+        event.sequence, event.turn_id = sequence, row["turn_id"]
+        event.execution_generation = row["generation"]
+        seconds, micros = divmod(first_micros + 1000 * milliseconds, 10**6)
+        event.time.seconds, event.time.nanos = seconds, 1000 * micros
+        if sequence > first:
+            delta = event.text_delta if event.HasField("text_delta") else event.reasoning_delta
+            delta.text = text.decode()
+        yield event
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,24 +120,27 @@ async def streamed_since(
 ) -> tuple[dict[str, str], int]:
     """The stored deltas: the text of each message by its id, and their bytes with reasoning."""
     rows = await reader.fetch(
-        f"""SELECT {COLUMNS} FROM events WHERE session_id = $1 AND sequence > $2 AND is_delta
-            ORDER BY sequence""",
+        f"SELECT log.* FROM {rows_sql('$1', '$2')} WHERE is_delta ORDER BY sequence",
         *(session_id, after_sequence),
     )
     pieces: dict[str, list[str]] = {}
     size = 0
-    for event in map(load_event, rows):
+    for event in chain.from_iterable(map(events_in, rows)):
         size += byte_size(event.text_delta.text or event.reasoning_delta.text)
         if event.HasField("text_delta"):
             pieces.setdefault(event.text_delta.message_id, []).append(event.text_delta.text)
     return {message_id: "".join(texts) for message_id, texts in pieces.items()}, size
 
 
+async def count_deltas(reader: Reader, session_id: str, after_sequence: int) -> int:
+    return int(await reader.fetchval(count_deltas_sql("$1", "$2"), session_id, after_sequence))
+
+
 async def events_of_turn(reader: Reader, session_id: str, turn_id: str) -> list[pb.Event]:
     """All but its deltas."""
     rows = await reader.fetch(
-        f"""SELECT {COLUMNS} FROM events WHERE session_id = $1 AND turn_id = $2 AND NOT is_delta
+        f"""SELECT log.* FROM {rows_sql("$1", "0")} WHERE turn_id = $2 AND NOT is_delta
             ORDER BY sequence""",
         *(session_id, turn_id),
     )
-    return [load_event(row) for row in rows]
+    return [event for row in rows for event in events_in(row)]

@@ -1,19 +1,16 @@
 """Limits, and the running totals that they are measured against."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import date
-from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import array
 
 from ...rules.admission import Meter
 from .. import statements
 from ..pool import Reader
-from ..rows import SCOPES
 from ..schema import accounts, limits, limits_reached, spend
-from ..statements import Write
+from ..statements import Statement, Write
 from .accounts import change
 
 # As the subject of a limit: each user, or each workspace.
@@ -39,45 +36,27 @@ class Limit:
     held: int
 
 
-# $1 is the account and $2 the day. A month is at most 31 rows of `spend`.
+# $1 is the account and $2 the day.
 _WITH_USE = f"""
-    SELECT l.id, l.scope, {{subject}} AS subject, l.subject = '{EACH}' AS is_for_each, l.meter,
-        l.period, span.first AS period_start, l.set_by_admin, l.amount, coalesce(CASE l.scope
-        WHEN 'turn' THEN (SELECT charged_micros FROM turns WHERE id = l.subject)
-        WHEN 'session' THEN (SELECT charged_micros FROM sessions WHERE id = l.subject)
-        ELSE (SELECT sum(CASE l.meter WHEN 'cost' THEN cost WHEN 'tokens' THEN tokens ELSE turns END)
-            FROM spend s WHERE (s.account_id, s.scope, s.subject) = ($1, l.scope, {{subject}})
-            AND s.day >= span.first AND s.day < span.next)
-        END, 0)::bigint AS used,
-        (SELECT coalesce(sum(
-                CASE l.meter WHEN 'cost' THEN hold_micros WHEN 'tokens' THEN hold_tokens END), 0)
-            FROM model_calls c WHERE c.account_id = $1 AND settle_time IS NULL
-            AND c.day >= span.first AND c.day < span.next
-            AND {{subject}} = CASE l.scope WHEN 'workspace' THEN workspace WHEN 'user' THEN user_name
-                WHEN 'session' THEN root_session_id WHEN 'turn' THEN root_turn_id ELSE '' END
-        )::bigint AS held
-    FROM {{limits}}, LATERAL (
-        SELECT CASE l.period WHEN 'day' THEN $2::date
-                WHEN 'month' THEN date_trunc('month', $2::timestamp)::date
-                ELSE '1970-01-01' END AS first,
-            CASE l.period WHEN 'day' THEN $2 + 1
-                WHEN 'month' THEN (date_trunc('month', $2::timestamp) + interval '1 month')::date
-                ELSE 'infinity' END AS next
-    ) AS span
+    SELECT l.id, l.scope, l.subject, l.subject = '{EACH}' AS is_for_each, l.meter, l.period,
+        period_start, l.set_by_admin, l.amount, used, held
+    FROM {{limits}} l, limit_use($1, $2, l.scope, l.subject, l.meter, l.period)
     WHERE l.account_id = $1"""
-_ALL = _WITH_USE.format(limits="limits l", subject="l.subject")
-_MATCHING = _WITH_USE.format(
-    limits=f"""unnest($3::text[], $4::text[]) AS w (scope, subject) JOIN limits l
-        ON l.scope = w.scope AND l.subject IN (w.subject, '{EACH}')
-        AND (w.subject <> '' OR w.scope = 'account')""",
-    subject="w.subject",
-)
+_ALL = _WITH_USE.format(limits="limits")
 _ONCE_PUT = _WITH_USE.format(
     limits=f"""(SELECT account_id, {", ".join(KEY)}, coalesce(id, $8) AS id, $9::bigint AS amount
         FROM (VALUES ($1::text, $3::text, $4::text, $5::text, $6::text, $7::boolean))
             AS given (account_id, {", ".join(KEY)})
-        LEFT JOIN limits USING (account_id, {", ".join(KEY)})) l""",
-    subject="l.subject",
+        LEFT JOIN limits USING (account_id, {", ".join(KEY)}))"""
+)
+_MATCHING = f"""SELECT {", ".join(field.name for field in fields(Limit))}
+    FROM matching_limits($1, $2, $3, $4)"""
+# For a statement that holds the account's lock. It also counts a limit that another one replaces.
+HAVE_ROOM = Statement(
+    sa.text("""SELECT WHERE NOT EXISTS (
+        SELECT FROM matching_limits(:account_id, :day, :scopes, :subjects)
+        WHERE amount - used - held < CASE meter WHEN 'cost' THEN CAST(:cost AS bigint)
+            WHEN 'tokens' THEN CAST(:tokens AS bigint) ELSE CAST(:turns AS bigint) END)""")
 )
 
 
@@ -132,27 +111,6 @@ async def is_set_by_admin(reader: Reader, account_id: str, limit_id: str) -> boo
     return found
 
 
-def any_applies(account_id: Any, subjects: Mapping[str, Any]) -> sa.Exists:
-    """Given expressions for the account, and for the subject in each scope."""
-    wanted = sa.func.unnest(array([*subjects]), array([*subjects.values()]))
-    pairs = wanted.table_valued("scope", "subject").render_derived()
-    return sa.exists().where(
-        limits.c.account_id == account_id,
-        limits.c.scope == pairs.c.scope,
-        limits.c.subject == sa.any_(array([pairs.c.subject, EACH])),
-    )
-
-
-# A condition on a row of `accounts` that is being locked. After a wait for that lock, Postgres reads
-# only that row anew. Its version then differs from the subquery's if a limit was set meanwhile.
-_seen = accounts.alias("seen")
-_parameters = {scope: sa.bindparam(scope, type_=sa.Text) for scope in SCOPES}
-NONE_APPLIES = (accounts.c.limits_version == 0) | (
-    accounts.c.limits_version
-    == sa.select(_seen.c.limits_version)
-    .where(_seen.c.id == sa.bindparam("account_id"), ~any_applies(_seen.c.id, _parameters))
-    .scalar_subquery()
-)
 _RAISE_VERSION = change(limits_version=accounts.c.limits_version + 1)
 
 

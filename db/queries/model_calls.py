@@ -60,7 +60,9 @@ class ModelCall(NamedTuple):
 
 
 _CALL = RowFormat[ModelCall](
-    ModelCall, model_calls, {"terms": Json(CallTerms), "shown": Json(PromptRecord)}
+    ModelCall,
+    model_calls,
+    {"terms": Json(CallTerms, is_sparse=True), "shown": Json(PromptRecord, is_sparse=True)},
 )
 _c = model_calls.c
 

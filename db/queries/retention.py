@@ -7,7 +7,15 @@ from ..database import Database
 from . import artifacts
 
 BATCH = 2_000
-_CONTENT = ("events", "history", "inputs", "actions", "refused_writes", "requests")
+_CONTENT = (
+    "single_events",
+    "delta_runs",
+    "history",
+    "inputs",
+    "actions",
+    "refused_writes",
+    "requests",
+)
 _TREE = "SELECT $1::text UNION SELECT id FROM sessions WHERE root_id = $1 AND parent_id IS NOT NULL"
 
 
@@ -72,8 +80,9 @@ async def prune_deltas(database: Database, age: timedelta) -> int:
                WHERE id = $1""",
             *(session_id, end),
         )
-        which = "session_id = $1 AND sequence BETWEEN $2 AND $3 AND turn_id = $4 AND is_delta"
-        await _delete_all(database, "events", which, session_id, first, end, turn_id)
+        of_turn = "session_id = $1 AND sequence BETWEEN $2 AND $3 AND turn_id = $4"
+        for table, which in (("delta_runs", of_turn), ("single_events", f"{of_turn} AND is_delta")):
+            await _delete_all(database, table, which, session_id, first, end, turn_id)
         await database.pool.execute("UPDATE turns SET deltas_pruned = true WHERE id = $1", turn_id)
     return len(turns)
 

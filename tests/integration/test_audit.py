@@ -24,7 +24,7 @@ PLANTS = [
         f"INSERT INTO events SELECT session_id, sequence + 1, turn_id, generation, time, false, body"
         f" FROM events WHERE sequence = {LAST_EVENT}",
     ),
-    ("fence", "UPDATE events SET generation = 0 WHERE is_delta"),
+    ("fence", "UPDATE single_events SET generation = 0 WHERE is_delta"),
     ("fence", "UPDATE model_calls SET generation = 0"),
     ("tool results", "DELETE FROM history WHERE item->>'kind' = 'tool_output'"),
     ("tool results", "UPDATE history SET position = 99 WHERE item->>'kind' = 'tool_output'"),

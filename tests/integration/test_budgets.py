@@ -94,7 +94,8 @@ async def test_a_database_error_is_never_an_exhausted_budget(deploy, monkeypatch
         return await read(connection, *arguments)
 
     monkeypatch.setattr(limits, "matching", flaky)
-    turn = await (await app.session()).run("go", max_cost_micros=DOLLAR)
+    # The ceiling lowers the output cap, so admission has to read it.
+    turn = await (await app.session()).run("go", max_cost_micros=4000)
     assert (turn.output, failures) == ("You said: go", [])
 
 

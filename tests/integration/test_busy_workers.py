@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 from turngate.contracts.models import Delta
 from turngate.db.fence import Fence
+from turngate.db.rows import SessionRow
 from turngate.testing import Reply
 from turngate.turns.deltas import DeltaStream, DeltaWriter
 
@@ -28,7 +29,7 @@ async def test_watchers_get_all_of_each_stream_once(deploy, monkeypatch):
 
 async def test_a_commit_that_hangs_keeps_no_stream_from_being_read(app):
     database = app.node.database
-    turn = SimpleNamespace(id="turn", fence=Fence("turn", 1))
+    turn = SimpleNamespace(id="turn", fence=Fence("turn", 1), session=SessionRow("session", *"abc"))
     stream = DeltaWriter(database, busy_streams=0).open(turn, "call", lambda: None)
     async with database.begin() as connection:
         await connection.execute("LOCK events")
@@ -36,4 +37,5 @@ async def test_a_commit_that_hangs_keeps_no_stream_from_being_read(app):
         await asyncio.sleep(0)
         stream.add(Delta("message", "second"))
         await stream.rest()
-        assert (stream.stored, len(stream.sealed), stream.rest()) == (0, 1, None)
+        assert (stream.position.stored, len(stream.waiting), stream.rest()) == (0, 2, None)
+        stream.close()

@@ -30,7 +30,7 @@ LIMIT = """WITH raised AS (UPDATE accounts SET limits_version = 1)
         ("UPDATE turns SET generation = generation + 1", Conflict),
         ("UPDATE turns SET state = 'queued'", Conflict),
         ("UPDATE sessions SET version = version + 1", Conflict),
-        ("UPDATE sessions SET delta_count = 1", Conflict),
+        ("UPDATE sessions SET last_sequence = last_sequence + 1", Conflict),
         ("UPDATE accounts SET balance_micros = balance_micros / 2", Conflict),
         ("UPDATE accounts SET held_micros = balance_micros / 2", Conflict),
         ("UPDATE accounts SET low_balance_micros = balance_micros - 1", Conflict),

@@ -2,12 +2,13 @@
 
 import pytest
 
-from support.deployment import uncommitted
+from support.deployment import DOLLAR, uncommitted
 from support.waiting import seen, until
 from turngate.billing.limits import set_ceiling
 from turngate.client import pb
 from turngate.db.database import Database
 from turngate.db.queries import history
+from turngate.db.queries.limits import add_spend
 from turngate.testing import Call, Gate, Reply
 
 LOOKUP = [Call("lookup", {"key": "a"})]
@@ -34,10 +35,20 @@ async def without_upkeep(deploy, monkeypatch):
     return await deploy()
 
 
-async def test_only_the_claim_holds_locks_and_no_step_reads_history(without_upkeep, count):
+@pytest.mark.parametrize("has_limits", [False, True])
+async def test_only_the_claim_holds_locks_and_no_step_reads_history(
+    without_upkeep, count, has_limits
+):
     app = without_upkeep
-    # Another session's ceiling is none of this one's business.
-    await app.client.create_session(max_cost_micros=1)
+    if has_limits:
+        # Another session's ceiling is none of this one's business.
+        await app.client.create_session(max_cost_micros=1)
+        for meter, amount in (("COST", DOLLAR), ("TOKENS", 10**6), ("TURNS", 1)):
+            limit = pb.Limit(
+                scope=pb.LIMIT_SCOPE_ACCOUNT, period=pb.LIMIT_PERIOD_DAY, amount=amount
+            )
+            limit.meter = pb.LimitMeter.Value(f"LIMIT_METER_{meter}")
+            await app.call("SetLimit", limit=limit)
     transactions, items_read = count(Database, "begin"), count(history, "_entry")
     gates = [Gate(1) for _ in range(4)]
     streamed = [Reply(["Looking."], LOOKUP, gate=gate) for gate in gates[:-1]]
@@ -61,12 +72,26 @@ async def test_an_attempt_sees_what_others_wrote_between_its_writes(app):
     assert [event.sequence for event in events] == list(range(1, len(events) + 1))
 
 
-async def test_a_limit_that_is_set_while_an_admission_waits_for_the_account_applies_to_it(app):
-    session, database = await app.session(), app.node.database
-    async with uncommitted(
-        database, lambda draft: set_ceiling(draft, "acme", "session", session.id, 1)
-    ):
-        run = await session.start("go")
+@pytest.mark.parametrize("meanwhile", ["the first limit", "another limit", "spending", "a turn"])
+async def test_an_admission_that_waits_for_the_account_sees_what_happened_meanwhile(app, meanwhile):
+    session = await app.session()
+    if meanwhile != "the first limit":
+        for meter, amount in ((pb.LIMIT_METER_COST, DOLLAR), (pb.LIMIT_METER_TURNS, 1)):
+            limit = {"scope": pb.LIMIT_SCOPE_USER, "subject": "*", "period": pb.LIMIT_PERIOD_DAY}
+            await app.call("SetLimit", limit=limit | {"meter": meter, "amount": amount})
+    app.allows_breaches = meanwhile == "spending"
+
+    def interfere(draft):
+        draft.lock_account("acme")
+        if "limit" in meanwhile:
+            set_ceiling(draft, "acme", "session", session.id, 1)
+        else:
+            spent = {"cost": DOLLAR} if meanwhile == "spending" else {"turns": 1}
+            whose = {"account": "", "workspace": "", "user": "ada"}
+            draft.write(add_spend("acme", whose, draft.now.date(), **spent))
+
+    async with uncommitted(app.node.database, interfere):
+        run = await session.start("go", user="ada")
         await until(
             lambda: app.sql(
                 """SELECT FROM pg_stat_activity WHERE datname = current_database()

@@ -10,6 +10,7 @@ from turngate.db.schema import metadata
 CATALOG = """
     SELECT table_name || '.' || column_name, concat_ws(' ', udt_name, is_nullable, column_default,
         identity_generation) FROM information_schema.columns WHERE table_schema = 'public'
+        AND table_name NOT IN (SELECT viewname FROM pg_views)
     UNION ALL SELECT conrelid::regclass || '.' || conname, pg_get_constraintdef(oid)
         FROM pg_constraint WHERE connamespace = 'public'::regnamespace
     UNION ALL SELECT tablename || '.' || indexname, indexdef FROM pg_indexes WHERE schemaname = 'public'"""

@@ -78,6 +78,30 @@ async def test_what_the_release_stored_and_began_survives_an_upgrade(site, tmp_p
     await site.command(CHECKOUT, "audit")
 
 
+async def test_the_releases_api_serves_what_a_new_worker_streams(site, tmp_path):
+    release = await asyncio.to_thread(install_release, tmp_path)
+    await site.command(CHECKOUT, "migrate")
+    await asyncio.gather(site.serve(release, "api"), site.serve(CHECKOUT, "worker"))
+    site.client = await site.new_account("acme", DOLLAR)
+    words = [f"{number}é " for number in range(40)]
+    site.sim.script(Reply(words, delay=0.02, gate=Gate(30)))
+    session = await site.session()
+    run, said = await session.start("go"), ""
+    while said != "".join(words[:30]):
+        said += (await seen(run, "text_delta")).text
+    assert await site.sql("SELECT FROM delta_runs WHERE later_count > 0")
+
+    # The release adds events between the new worker's, and reads the streamed text to keep it.
+    await (await session.start("queued")).cancel()
+    await run.cancel()
+    assert (await run.wait()).output == said
+    assert "".join([update.delta async for update in await session.attach(run.turn.id)]) == said
+    await site.command(CHECKOUT, "audit")
+    await until(lambda: site.sql("SELECT FROM turns HAVING count(check_time) = 0"))
+    await site.call("DeleteSession", session_id=session.id)
+    assert await site.sql("SELECT FROM events") == []
+
+
 class Case:
     """The cases run one at a time, in the order of `CASES`, at each of these three stages.
 

@@ -81,7 +81,7 @@ class Memory:
         name, rows = statement.table.name, self.tables[statement.table.name]
         if name == "accounts":
             self._store_account(values)
-        elif name == "events":
+        elif name == "single_events":
             new = map(NewEvent, *(values[column] for column in NewEvent._fields))
             self.events[values["session_id"]] += new
         elif name == "history":

@@ -200,12 +200,15 @@ class Site(Deployment):
         """The latest request to the model that ended with this message."""
         return [request for request in self.sim.requests if request.last.text == text][-1]
 
-    async def schema(self):
+    async def sql(self, query, *values):
         connection = await asyncpg.connect(self.env["TURNGATE_DATABASE_URL"])
         try:
-            return await connection.fetchval("SELECT version_num FROM alembic_version")
+            return await connection.fetch(query, *values)
         finally:
             await connection.close()
+
+    async def schema(self):
+        return (await self.sql("SELECT version_num FROM alembic_version"))[0][0]
 
     async def timer_started(self, turn):
         """Wait until Temporal holds a timer for the turn."""

@@ -1,16 +1,20 @@
 """Stored JSON keeps the keys that releases have written, whatever the classes are called."""
 
 import json
+from dataclasses import asdict
 
-from turngate.contracts.progress import Progress
+from turngate.contracts.money import Price, Tariff, Usage
+from turngate.contracts.progress import ContextState, PendingCall, PendingInput, Progress, Search
+from turngate.contracts.turns import End, State
 from turngate.db.formats import PROGRESS
+from turngate.rules.prompts import PromptRecord, View
 
 TIME = "2027-01-01T00:00:00Z"
 ENDING = {
     "state": "completed",
     "stop_reason": "answered",
-    "code": None,
-    "message": "",
+    "code": "internal_error",
+    "message": "Why",
     "output": "\0é",
 }
 CALL = {"call_id": "c", "position": 2, "digest": "d", "state": "action", "waits_for": "a"}
@@ -54,3 +58,23 @@ def test_missing_keys_take_their_defaults_and_unknown_ones_are_dropped():
     assert (
         PROGRESS.load("{}") == PROGRESS.load('{"retries": {"summary_failures": 2}}') == Progress()
     )
+
+
+def unless_empty(value):
+    """The fields, at any depth, that are not false, zero, empty or absent."""
+    if isinstance(value, dict):
+        return {name: kept for name, field in value.items() if (kept := unless_empty(field))}
+    return value if not isinstance(value, tuple) or any(value) else None
+
+
+def test_the_defaults_that_sparse_formats_leave_out_are_those_that_were_stored():
+    with_defaults = (
+        *(Progress(), PendingInput(""), PendingCall("", 0, ""), Search(()), End(State.COMPLETED)),
+        *(ContextState(), PromptRecord(), View(""), Usage(), Tariff({}), Price({})),
+    )
+    assert [kept for each in with_defaults if (kept := unless_empty(asdict(each)))] == [
+        {"priority": "next"},
+        {"state": "new"},
+        {"state": "completed"},
+        {"counts_tokens": True},
+    ]
