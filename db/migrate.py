@@ -1,21 +1,31 @@
 """Bringing the schema up to date."""
 
+import asyncio
+import time
 from pathlib import Path
 
+import asyncpg
 from alembic import command
 from alembic.config import Config
 from sqlalchemy import Connection, NullPool, text
 from sqlalchemy.exc import DBAPIError
-from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
 
 from ..contracts.errors import SetupError
 from ..contracts.text import one_line
 from .connector import Connector, quoted_name
 
+# The service's queries queue behind a migration that waits for a table, and may deadlock with it.
+# So the migration gives way, sooner than Postgres would pick a victim, and begins again.
+_LOCK_TIMEOUT = "200ms"
+_REST_SECONDS = 0.5
+PATIENCE_SECONDS = 120
+
 
 def _upgrade(connection: Connection, schema: str | None) -> None:
     # Deployments may start several migrations at once.
     connection.execute(text("SELECT pg_advisory_xact_lock(hashtext('turngate migrate'))"))
+    connection.execute(text(f"SET LOCAL lock_timeout = '{_LOCK_TIMEOUT}'"))
     # IF NOT EXISTS would need the right to create schemas even when this one is there.
     if schema and connection.scalar(text("SELECT current_schema()")) is None:
         connection.exec_driver_sql(f"CREATE SCHEMA {quoted_name(schema)}")
@@ -23,6 +33,20 @@ def _upgrade(connection: Connection, schema: str | None) -> None:
     folder = str(Path(__file__).parent / "migrations")
     config.set_main_option("script_location", folder.replace("%", "%%"))
     command.upgrade(config, "head")
+
+
+async def _upgrade_between_queries(connection: AsyncConnection, schema: str | None) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            async with connection.begin():
+                return await connection.run_sync(_upgrade, schema)
+        except (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError):
+            await asyncio.sleep(_REST_SECONDS)
+    raise SetupError(
+        f"a table that must be changed stayed in use for {PATIENCE_SECONDS} s, and nothing was "
+        "migrated; wait for any backup or long query to end, and try again"
+    )
 
 
 async def migrate(url: str) -> None:
@@ -35,7 +59,8 @@ async def migrate(url: str) -> None:
 
     engine = create_async_engine("postgresql+asyncpg://", async_creator=connect, poolclass=NullPool)
     try:
-        async with engine.begin() as transaction:
-            await transaction.run_sync(_upgrade, connector.schema)
-    except DBAPIError as error:
-        raise SetupError(f"Postgres refused the migration: {one_line(str(error.orig))}") from None
+        async with engine.connect() as wrapped:
+            await _upgrade_between_queries(wrapped, connector.schema)
+    except (DBAPIError, asyncpg.PostgresError) as error:
+        cause = error.orig if isinstance(error, DBAPIError) else error
+        raise SetupError(f"Postgres refused the migration: {one_line(str(cause))}") from None

@@ -1,9 +1,16 @@
-"""The declared schema is the one that the migrations build."""
+"""The declared schema is the one that the migrations build, and they give way to the service."""
 
+import asyncio
+
+import pytest
 from sqlalchemy import create_mock_engine
 
 from support.deployment import execute, with_database
+from support.waiting import until
+from turngate.contracts.errors import SetupError
+from turngate.db import migrate
 from turngate.db.connector import Connector
+from turngate.db.database import REVISION
 from turngate.db.schema import metadata
 
 # Postgres's own account of each column, constraint and index.
@@ -38,3 +45,30 @@ async def test_the_metadata_builds_what_the_migrations_do(stack):
         await execute(server, f"DROP DATABASE {name}")
     assert len(declared) > 250
     assert declared == await catalog(with_database(server, stack.template))
+
+
+async def test_a_migration_gives_way_to_a_transaction_that_it_would_deadlock_with(
+    stack, monkeypatch
+):
+    server, name = stack.env["TURNGATE_DATABASE_URL"], f"{stack.template}_busy"
+    await execute(server, f"CREATE DATABASE {name}")
+    url, upgrade = with_database(server, name), migrate.command.upgrade
+    service = await Connector(url, "the URL").connect()
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(migrate.command, "upgrade", lambda config, _: upgrade(config, "0003"))
+            await migrate.migrate(url)
+        async with service.transaction():
+            await service.execute("UPDATE sessions SET title = ''")
+            with monkeypatch.context() as patch, pytest.raises(SetupError, match="stayed in use"):
+                patch.setattr(migrate, "PATIENCE_SECONDS", 0.1)
+                await migrate.migrate(url)
+            migrating = asyncio.create_task(migrate.migrate(url))
+            waits = "SELECT FROM pg_locks WHERE relation = 'sessions'::regclass AND NOT granted"
+            await until(lambda: service.fetch(waits))
+            await service.execute("DELETE FROM events")
+        await migrating
+        assert await service.fetchval("SELECT version_num FROM alembic_version") == REVISION
+    finally:
+        await service.close()
+        await execute(server, f"DROP DATABASE {name} (FORCE)")
