@@ -86,18 +86,18 @@ class DeltaStream:
         self.waiting: deque[Delta] = deque()
         self.waiting_since = 0.0
         self._writer = writer
-        # The delta that new text may join. One that has been sent must never change.
-        self._open: Delta | None = None
+        # By message: the delta that new text may join. One that has been sent must never change.
+        self._open: dict[str, Delta] = {}
         self._run: _Run | None = None
 
     def add(self, delta: Delta) -> None:
-        if self._open and self._open.message_id == delta.message_id:
-            self._open.text += delta.text
+        if earlier := self._open.get(delta.message_id):
+            earlier.text += delta.text
             return
         if not self._open:
             self.waiting_since = time.monotonic()
             self._writer.schedule(self, at_once=not (self.position.stored or self.waiting))
-        self._open = delta
+        self._open[delta.message_id] = delta
         self.waiting.append(delta)
 
     def rest(self) -> asyncio.Future[None] | None:
@@ -106,8 +106,8 @@ class DeltaStream:
 
     def next_delta(self) -> deltas.NewDelta:
         delta, run, sequence = self.waiting[0], self._run, self.position.last_sequence + 1
-        if delta is self._open:
-            self._open = None
+        if delta is self._open.get(delta.message_id):
+            del self._open[delta.message_id]
         body = delta.text.encode()
         size = events.PIECE_HEAD.size + len(body)
         # A run that begins at this very sequence is from an earlier try, and was never stored.

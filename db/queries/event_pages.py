@@ -23,7 +23,7 @@ _READ_MANY = f"""
         SELECT log.*, lead(true) OVER earlier AS has_next, row_number() OVER earlier AS number,
             sum(octet_length(body) + octet_length(later)
                 + {_ENVELOPE_BYTES} * (1 + later_count)) OVER earlier AS size
-        FROM {rows_sql("wanted.session", "wanted.after")}
+        FROM {rows_sql("wanted.session", "wanted.after", "(SELECT $4::int + 1)")}
         WINDOW earlier AS (ORDER BY sequence ROWS UNBOUNDED PRECEDING)
         ORDER BY sequence LIMIT (SELECT $4::int)
     ) AS page

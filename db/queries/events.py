@@ -42,21 +42,22 @@ def append(session_id: str, new: Sequence[NewEvent]) -> Write:
     return Write(_APPEND, session_id=session_id, **columns)
 
 
-def rows_sql(session_id: str, after: str) -> str:
-    """Given two expressions: the rows with the session's events that follow a sequence.
+def rows_sql(session_id: str, after: str, count: str = "ALL") -> str:
+    """Given expressions: the rows with the session's events that follow a sequence.
 
-    Each table is read in order, so that a page of them costs no more than its own rows.
+    It takes the first `count` of each table, so that a page costs the same in a log of any length.
     """
     return f"""((
         SELECT sequence, turn_id, generation, time, is_delta, body, 0::int2 AS later_count,
             ''::bytea AS later
-        FROM single_events WHERE session_id = {session_id} AND sequence > {after} ORDER BY sequence
+        FROM single_events WHERE session_id = {session_id} AND sequence > {after}
+        ORDER BY sequence LIMIT {count}
     ) UNION ALL (
         SELECT sequence, turn_id, generation, time, true, body, later_count, later FROM delta_runs
         WHERE session_id = {session_id} AND sequence + later_count > {after}
         AND sequence >= coalesce((SELECT sequence FROM delta_runs
             WHERE session_id = {session_id} AND sequence <= {after} ORDER BY sequence DESC LIMIT 1), 0)
-        ORDER BY sequence
+        ORDER BY sequence LIMIT {count}
     )) AS log"""
 
 

@@ -51,12 +51,17 @@ _ONCE_PUT = _WITH_USE.format(
 )
 _MATCHING = f"""SELECT {", ".join(field.name for field in fields(Limit))}
     FROM matching_limits($1, $2, $3, $4)"""
-# For a statement that holds the account's lock. It also counts a limit that another one replaces.
+# For a statement that holds the account's lock. It counts the limits that `billing.limits.in_force` does.
 HAVE_ROOM = Statement(
-    sa.text("""SELECT WHERE NOT EXISTS (
-        SELECT FROM matching_limits(:account_id, :day, :scopes, :subjects)
-        WHERE amount - used - held < CASE meter WHEN 'cost' THEN CAST(:cost AS bigint)
-            WHEN 'tokens' THEN CAST(:tokens AS bigint) ELSE CAST(:turns AS bigint) END)""")
+    sa.text("""WITH matching AS MATERIALIZED (
+            SELECT * FROM matching_limits(:account_id, :day, :scopes, :subjects))
+        SELECT WHERE NOT EXISTS (
+            SELECT FROM matching l
+            WHERE amount - used - held < CASE meter WHEN 'cost' THEN CAST(:cost AS bigint)
+                WHEN 'tokens' THEN CAST(:tokens AS bigint) ELSE CAST(:turns AS bigint) END
+            AND NOT (is_for_each AND EXISTS (SELECT FROM matching own
+                WHERE NOT own.is_for_each AND own.set_by_admin >= l.set_by_admin
+                AND (own.scope, own.meter, own.period) = (l.scope, l.meter, l.period))))""")
 )
 
 

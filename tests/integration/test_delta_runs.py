@@ -122,6 +122,33 @@ async def test_a_message_takes_one_row_in_which_each_delta_keeps_its_time(app, s
     assert await app.sql("SELECT FROM delta_runs") == []
 
 
+async def test_a_run_ends_before_its_times_would_overflow(app, streams):
+    await silent_call(app)
+    for age in (0, 0, 32):
+        if age:
+            streams[0]._run.began -= age
+        await say(streams[0], Delta("message", "a"))
+    assert await app.sql("SELECT later_count FROM delta_runs ORDER BY sequence") == [(1,), (0,)]
+
+
+async def test_messages_that_alternate_take_a_commit_each_and_not_one_for_each_chunk(app, streams):
+    run, _ = await silent_call(app)
+    await say(streams[0], *(Delta(f"m{number % 2}", str(number % 2)) for number in range(200)))
+    assert [d.text for d in await app.events(run.turn.session_id, "text_delta")] == [
+        "0" * 100,
+        "1" * 100,
+    ]
+
+
+async def test_a_turn_that_anyone_marks_as_pruned_loses_its_runs(app, streams):
+    run, _ = await silent_call(app)
+    await say(streams[0], Delta("message", "old"))
+    await run.cancel()
+    await app.sql("UPDATE sessions SET deltas_pruned_through = last_sequence")
+    await app.sql("UPDATE turns SET deltas_pruned = true")
+    assert await app.sql("SELECT FROM delta_runs") == []
+
+
 async def test_many_watchers_that_share_a_query_each_get_all_of_a_long_run(app, streams):
     run, _ = await silent_call(app)
     for _ in range(100):

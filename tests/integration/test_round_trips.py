@@ -49,11 +49,19 @@ async def test_only_the_claim_holds_locks_and_no_step_reads_history(
             )
             limit.meter = pb.LimitMeter.Value(f"LIMIT_METER_{meter}")
             await app.call("SetLimit", limit=limit)
+        # The user's own limit replaces the one for each.
+        for subject, amount in (("*", 1), ("ada", DOLLAR)):
+            limit = {
+                "scope": pb.LIMIT_SCOPE_USER,
+                "meter": pb.LIMIT_METER_COST,
+                "period": pb.LIMIT_PERIOD_DAY,
+            }
+            await app.call("SetLimit", limit=limit | {"subject": subject, "amount": amount})
     transactions, items_read = count(Database, "begin"), count(history, "_entry")
     gates = [Gate(1) for _ in range(4)]
     streamed = [Reply(["Looking."], LOOKUP, gate=gate) for gate in gates[:-1]]
     app.sim.script(*[Reply(calls=LOOKUP)] * 10, *streamed, Reply(["Done"], gate=gates[-1]))
-    run = await (await app.session("lookup")).start("go")
+    run = await (await app.session("lookup")).start("go", user="ada")
     for gate in gates:
         await seen(run, "text_delta")
         gate.open()

@@ -20,32 +20,36 @@ CREATE TABLE delta_runs (
     PRIMARY KEY (session_id, sequence)
 ) WITH (fillfactor = 50);
 
-CREATE FUNCTION deltas_in(run delta_runs)
-RETURNS TABLE (sequence bigint, "time" timestamptz, body bytea) LANGUAGE plpgsql STABLE ROWS 20 AS $$
+-- The first delta of a run has the number zero.
+CREATE FUNCTION delta_in(run delta_runs, number integer, OUT "time" timestamptz, OUT body bytea)
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    rest bytea := run.later;
-    size integer;
+    at integer := 0;
+    size integer := -4;
 BEGIN
-    FOR number IN REVERSE run.later_count..1 LOOP
-        size := 256 * get_byte(rest, 2) + get_byte(rest, 3);
-        sequence := run.sequence + number;
-        "time" := run.time + (256 * get_byte(rest, 0) + get_byte(rest, 1)) * interval '1 ms';
-        -- Of a field that comes twice, protobuf keeps the last. So this adds the delta's tag again,
-        -- and within it field 2, the text. Each has its length as a varint of two bytes.
-        body := run.body || substr(run.body, 1, 1)
-            || int2send((-32768 + (size + 3) % 128 * 256 + (size + 3) / 128)::smallint) || '\x12'::bytea
-            || int2send((-32768 + size % 128 * 256 + size / 128)::smallint) || substr(rest, 5, size);
-        rest := substr(rest, 5 + size);
-        RETURN NEXT;
+    "time" := run.time;
+    body := run.body;
+    IF number = 0 THEN
+        RETURN;
+    END IF;
+    FOR newer IN number..run.later_count LOOP
+        at := at + 4 + size;
+        size := 256 * get_byte(run.later, at + 2) + get_byte(run.later, at + 3);
     END LOOP;
-    RETURN QUERY SELECT run.sequence, run.time, run.body;
+    "time" := run.time + (256 * get_byte(run.later, at) + get_byte(run.later, at + 1)) * interval '1 ms';
+    -- Of a field that comes twice, protobuf keeps the last. So this adds the delta's tag again,
+    -- and within it field 2, the text. Each has its length as a varint of two bytes.
+    body := body || substr(body, 1, 1)
+        || int2send((-32768 + (size + 3) % 128 * 256 + (size + 3) / 128)::smallint) || '\x12'::bytea
+        || int2send((-32768 + size % 128 * 256 + size / 128)::smallint) || substr(run.later, at + 5, size);
 END $$;
 
+-- A query on it reads all of a session's runs, but unpacks only the deltas that it wants.
 CREATE VIEW events AS
     SELECT session_id, sequence, turn_id, generation, time, is_delta, body, ctid FROM single_events
     UNION ALL
-    SELECT session_id, delta.sequence, turn_id, generation, delta.time, true, delta.body, NULL
-    FROM delta_runs, deltas_in(delta_runs) AS delta;
+    SELECT session_id, sequence + number, turn_id, generation, delta.time, true, delta.body, NULL
+    FROM delta_runs, generate_series(0, later_count) AS number, delta_in(delta_runs, number) AS delta;
 
 -- The release before also inserts into `events`, and deletes from it by `ctid`. A later migration
 -- can drop that column, these triggers and `sessions.delta_count`.
@@ -61,3 +65,13 @@ BEGIN
 END $$;
 CREATE TRIGGER events_are_written_singly INSTEAD OF INSERT OR DELETE ON events
     FOR EACH ROW EXECUTE FUNCTION write_single_event();
+
+-- It prunes a turn's deltas without reaching its runs.
+CREATE FUNCTION prune_runs() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM delta_runs WHERE session_id = NEW.session_id AND turn_id = NEW.id
+    AND sequence BETWEEN NEW.first_sequence AND NEW.end_sequence;
+    RETURN NULL;
+END $$;
+CREATE TRIGGER runs_are_pruned_too AFTER UPDATE OF deltas_pruned ON turns
+    FOR EACH ROW WHEN (NEW.deltas_pruned) EXECUTE FUNCTION prune_runs();
