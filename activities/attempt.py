@@ -24,7 +24,7 @@ from ..isolation.shares import SERVICE, Share, Shares, working_for
 from ..process.drain import CutShort
 from ..process.node import Node
 from ..rules import images, sizes
-from ..rules.moves import CallModel, Compact, RunTools, Work
+from ..rules.moves import CallModel, CheckInput, Compact, RunTools, Work
 from ..tools.builtins import Builtins
 from ..tools.hook_runner import turn_info
 from ..tools.toolbox import open_toolbox
@@ -36,6 +36,7 @@ from .compaction import compact
 from .guard import Guard
 from .model_calls import ModelCaller
 from .prompting import Prompter
+from .screening import check_input
 from .steps import Stepper
 from .tool_calls import ToolRunner
 from .tool_scheduling import run_tools
@@ -101,7 +102,8 @@ class TurnActivities:
                 return bool(share and stack.enter_context(share))
 
             info = activity.info()
-            claimant = claims.Claimant(self._node.id, args, info.scheduled_time, has_room)
+            screens = self._node.runtime.hooks.have("before_turn")
+            claimant = claims.Claimant(self._node.id, args, info.scheduled_time, has_room, screens)
             # Until the claim says whose turn it is, its workflow's key for fairness stands in.
             stack.enter_context(working_for(info.priority.fairness_key or SERVICE))
             return await self._claim_and_work(claimant, guard)
@@ -154,6 +156,9 @@ class TurnActivities:
                 tools = ToolRunner(turn, runtime, toolbox, store, node.settings.trace_content)
                 while turn.work and not activity.is_worker_shutdown():
                     match turn.work:
+                        case CheckInput(input_id):
+                            guard.doing = "checking input"
+                            await check_input(turn, runtime.hooks, node.pool, input_id)
                         case RunTools():
                             await run_tools(turn, tools, guard, node.database.notifications)
                         case Compact(trigger):

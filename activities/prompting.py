@@ -15,18 +15,22 @@ from ..contracts.text import byte_size
 from ..process.runtime import Runtime
 from ..providers import provider_tools, schemas
 from ..providers.schema_work import with_schemas_of
-from ..rules import caution, compaction, images, prompts, sizes
+from ..rules import caution, compaction, files, images, prompts, sizes, steps
 from ..rules.compaction import Fullness
 from ..tools.toolbox import Toolbox
 from ..turns.claimed import ClaimedTurn
+from .file_supply import FileSupply
 from .image_supply import ImageSupply
+
+# Of the window. The rest is for the conversation about them.
+_SHARE_FOR_FILES = 0.6
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
     request: ModelRequest
     proposed: ProposedCall
-    # What the request does with each image, and a checksum of all of it.
+    # What the request does with each image and file, and a checksum of all of it.
     routes: dict[str, str]
     prefix: int
     is_probe: bool
@@ -36,6 +40,7 @@ class Prompter:
     def __init__(self, turn: ClaimedTurn, runtime: Runtime, toolbox: Toolbox, store: Store) -> None:
         self._turn, self._runtime, self._toolbox = turn, runtime, toolbox
         self._images = ImageSupply(store, runtime.config.context)
+        self._files = FileSupply(store)
         # By model and names of tools, which is all that changes them within an attempt.
         self._schema_growth: dict[tuple[str, ...], int] = {}
         self._instructions = prompts.instructions(
@@ -44,9 +49,11 @@ class Prompter:
 
     @property
     def cache_key(self) -> str:
-        """One for each session and compaction. It tells the provider nothing."""
-        session = self._turn.session
-        return hashlib.sha256(f"{session.id}/{session.context.start}".encode()).hexdigest()[:32]
+        """One for each session and compaction, which forks share. It tells the provider nothing."""
+        session, state = self._turn.session, self._turn.session.context
+        return hashlib.sha256(f"{state.cache_id or session.id}/{state.start}".encode()).hexdigest()[
+            :32
+        ]
 
     def _output_cap(self, window: int) -> int:
         turn, cap = self._turn, self._turn.model.max_output_tokens
@@ -67,11 +74,29 @@ class Prompter:
         base, fixed_bytes = self._base()
         has_tools = bool(self._toolbox.offer(turn.session.context)[0])
         max_images = images.usual_count(config, provider.config.image_max_count) * turn.model.images
-        size = sizes.measure(turn.context, base, fixed_bytes, has_tools, max_images)
         fixed = sizes.tokens(fixed_bytes)
         cap = self._output_cap(window)
         limit = compaction.limit(window, cap, fixed, config.compact_at)
-        return Fullness(size, window, limit, fixed, max_images, cap)
+        plan = self._plan_files(window, cap)
+        size = sizes.measure(turn.context, base, fixed_bytes, has_tools, max_images, plan)
+        return Fullness(size, window, limit, fixed, max_images, cap, plan)
+
+    def _plan_files(self, window: int, output_cap: int) -> sizes.FileSizes:
+        turn, config = self._turn, self._runtime.config
+        if not turn.session.context.has_stored_output:
+            return sizes.NO_FILES
+        state = caution.with_caution(
+            turn.session.context, turn.progress.retries, turn.context, turn.id
+        )
+        return files.plan(
+            turn.context,
+            config.context,
+            turn.model,
+            self._runtime.provider(turn.model.provider).config,
+            room_tokens=int((window - output_cap) * _SHARE_FOR_FILES),
+            text_cap=sizes.tool_output_bytes(config.turns.tool_output_tokens, turn.model),
+            plain_before=state.plain_before,
+        )
 
     async def needs_compaction(self) -> bool:
         turn = self._turn
@@ -90,6 +115,8 @@ class Prompter:
         state = caution.with_caution(turn.session.context, progress.retries, turn.context, turn.id)
         is_probe = caution.is_probe(turn.session.context, progress.retries, turn.context)
         routes = await self._images.route(turn.context, model, provider, state.plain_before)
+        fullness = await self.fullness()
+        documents = await self._files.route(turn.context, fullness.files)
         view = prompts.View(
             origin=model.origin,
             base=self._base()[0],
@@ -97,10 +124,11 @@ class Prompter:
             moves_tool_images=provider.moves_tool_images,
             plain_before=state.plain_before,
             withheld=state.withheld,
-            images={i: "" if routed.image else routed.reasons[0] for i, routed in routes.items()},
+            images={i: "" if routed.image else routed.reasons[0] for i, routed in routes.items()}
+            | {i: routed.view for i, routed in documents.items()},
         )
-        items, prefix = prompts.build(turn.context, view)
-        fullness = await self.fullness()
+        items, prefix = prompts.build(turn.context, view, {i: r.text for i, r in documents.items()})
+        choice = steps.tool_choice(turn.setup.terms, progress.steps)
         tools, _ = self._toolbox.offer(state)
         temperature = agent.temperature if agent.HasField("temperature") else None
         top_p = agent.top_p if agent.HasField("top_p") else None
@@ -121,7 +149,9 @@ class Prompter:
                 for ref in agent.tools
                 if ref.name in model.provider_tools and ref.policy != pb.TOOL_POLICY_DENY
             ],
-            tools_off=progress.steps.wrapping_up,
+            pdfs={i: routed.pdf for i, routed in documents.items() if routed.pdf},
+            tools_off=choice == "none",
+            forced_tool=choice if choice != "none" and provider.can_force(model, choice) else "",
             output_schema=json.loads(schema) if schema else None,
             reasoning_effort=agent.reasoning_effort or model.reasoning_effort,
             temperature=temperature if model.sampling else None,
@@ -137,17 +167,29 @@ class Prompter:
             byte_size(self._toolbox.instructions),
             state.skipped,
         )
-        bound = await self._bound(request, fullness)
+        records = {i: r.record for i, r in routes.items()} | {
+            i: r.record for i, r in documents.items()
+        }
+        bound = await self._bound(request, fullness, records)
         proposed = ProposedCall(
             *("step", model, provider.config, fullness.size.expected, bound),
             *(request.max_output_tokens, request.service_tier, record),
         )
-        return Prompt(request, proposed, {i: r.record for i, r in routes.items()}, prefix, is_probe)
+        return Prompt(request, proposed, records, prefix, is_probe)
 
-    async def _bound(self, request: ModelRequest, fullness: Fullness) -> Bound:
+    async def _bound(
+        self, request: ModelRequest, fullness: Fullness, routes: dict[str, str]
+    ) -> Bound:
         """No prompt is billed for more than the window, but provider-run tools add to that."""
         unusual_images = max(len(request.images) - fullness.max_images, 0)
         tokens = fullness.size.bound_tokens + unusual_images * sizes.IMAGE_TOKEN_ALLOWANCE
+        # The provider's last count does not cover a file that has changed its form since.
+        before = self._turn.session.context.routes
+        tokens += sum(
+            size.bound_tokens
+            for i, size in fullness.files.items()
+            if before.get(i, routes[i]) != routes[i]
+        )
         tokens += await self._growth_of_schemas(request) + sizes.template_tokens(request.model)
         return provider_tools.bound(
             self._runtime.provider(request.model.provider).config,

@@ -26,6 +26,7 @@ from .guard import Guard
 from .model_calls import LiveCall, ModelCaller
 from .prompting import Prompt, Prompter
 from .titles import begin_title
+from .tool_choice import prepare_choice
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +43,11 @@ class Stepper:
     async def take_step(self) -> None:
         turn, number = self.turn, self.turn.progress.steps.count + 1
         self.guard.doing = f"step {number}: preparing the request"
+        asked = await prepare_choice(turn, self.toolbox, self.runtime.provider(turn.model.provider))
+        if not isinstance(turn.work, moves.CallModel):
+            return
         fullness = await self.prompter.fullness()
-        await self._give_guidance(fullness)
+        await self._give_guidance(fullness, asked)
         if not isinstance(turn.work, moves.CallModel):
             return
         prompt = await self.prompter.prompt()
@@ -76,13 +80,13 @@ class Stepper:
     def _info(self) -> TurnInfo:
         return turn_info(self.turn.row, self.turn.session, self.turn.model.name)
 
-    async def _give_guidance(self, fullness: Fullness) -> None:
+    async def _give_guidance(self, fullness: Fullness, asked: list[str]) -> None:
         """Add to the tail of history whatever the model should know before this call."""
         turn, state, so_far = self.turn, self.turn.session.context, self.turn.progress.steps
         verdicts = await self.runtime.hooks.run("before_model", self._info)
         unanswered = [entry.item for entry in compaction.unanswered(turn.context, turn.id)]
         said = [item.text for item in unanswered if isinstance(item, Guidance)]
-        verdicts.guidance = [text for text in verdicts.guidance if text not in said]
+        verdicts.guidance = [text for text in (*verdicts.guidance, *asked) if text not in said]
         texts, connections = self.toolbox.news(state.connections)
         known = replace(state, connections=connections, tool_owners=dict(self.toolbox.owners))
         passed = compaction.guidance(fullness.size.tokens, fullness.window, state.guided_percent)

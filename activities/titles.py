@@ -33,7 +33,7 @@ async def _write_title(turn: ClaimedTurn, caller: ModelCaller, model: Model) -> 
     opening = head_and_tail("\n".join(part.text for part in parts if isinstance(part, Text)), 1000)
     cap = min(model.max_output_tokens, _MAX_OUTPUT_TOKENS)
     request, proposed = caller.single_prompt(
-        "title", model, _INSTRUCTIONS, opening or "An image.", cap
+        "title", model, _INSTRUCTIONS, opening or "An image or a file.", cap
     )
 
     async def record(outcome: CallOutcome, report: Report, title: str = "") -> None:

@@ -12,7 +12,7 @@ from opentelemetry.trace import Span
 from ..artifacts.store import Store
 from ..contracts import limits, messages, pb, telemetry
 from ..contracts.errors import TooCostly
-from ..contracts.history import Call, Image, Text, ToolOutput
+from ..contracts.history import Call, Text, ToolOutput
 from ..contracts.ids import new_id
 from ..contracts.progress import PendingCall
 from ..contracts.text import byte_size, well_formed
@@ -177,10 +177,10 @@ class ToolRunner:
             return _error(
                 f"The tool failed. The operator's log has the cause, as error {error_id}."
             )
-        sizes = [len(p.data) if isinstance(p, Image) else byte_size(p.text) for p in result.content]
-        images = sum(isinstance(part, Image) for part in result.content)
-        if sum(sizes) > limits.TOOL_RESULT_BYTES or images > limits.PARTS:
-            most = f"{limits.TOOL_RESULT_BYTES} bytes or {limits.PARTS} images"
+        sizes = [byte_size(p.text) if isinstance(p, Text) else len(p.data) for p in result.content]
+        attachments = sum(not isinstance(part, Text) for part in result.content)
+        if sum(sizes) > limits.TOOL_RESULT_BYTES or attachments > limits.PARTS:
+            most = f"{limits.TOOL_RESULT_BYTES} bytes or {limits.PARTS} images and files"
             return _error(f"The call ran, but its result has more than {most} and was dropped.")
         return result
 

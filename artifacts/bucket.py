@@ -84,12 +84,20 @@ class Bucket:
                 return None
             raise
 
-    async def put(self, key: str, data: bytes, media_type: str) -> None:
+    async def put(self, key: str, data: bytes, media_type: str, disposition: str = "") -> None:
+        """A download gets the `disposition` as its Content-Disposition header."""
+        headers: Any = {"ContentDisposition": disposition} if disposition else {}
+
         def write() -> None:
             # Every store takes this checksum, and a bucket with Object Lock demands one.
             md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
             self._client.put_object(
-                Bucket=self.name, Key=key, Body=data, ContentType=media_type, ContentMD5=md5
+                Bucket=self.name,
+                Key=key,
+                Body=data,
+                ContentType=media_type,
+                ContentMD5=md5,
+                **headers,
             )
 
         await self._run(write)

@@ -2,21 +2,25 @@
 
 import asyncio
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from typing import Any
+from urllib.parse import quote
 
 import structlog
 
 from ..contracts import limits
 from ..contracts.config import Config
 from ..contracts.errors import Outage
-from ..contracts.history import Artifact, Image, Part, Text
+from ..contracts.history import Artifact, Content, File, Image, Part, Text
 from ..contracts.ids import new_id
 from ..contracts.text import byte_size, head_and_tail
 from ..db.database import Database
 from ..db.queries import artifacts
 from .bucket import Bucket, StorageUnavailable, key_of
+from .files import UNKNOWN, Examined, examine, plain_name
 from .images import BadImage, media_type_of
 
 log = structlog.get_logger()
@@ -29,6 +33,15 @@ class Unreadable(Exception):
         self.reason = reason
 
 
+def _disposition(artifact: Artifact) -> str:
+    """A browser saves a file, and so never runs it on the bucket's origin. It may show an image."""
+    if not artifact.name:
+        return ""
+    kind = "inline" if artifact.is_image else "attachment"
+    ascii_name = re.sub(r"[^\w .()-]", "_", artifact.name, flags=re.ASCII)
+    return f"{kind}; filename=\"{ascii_name}\"; filename*=UTF-8''{quote(artifact.name, safe='')}"
+
+
 @dataclass(frozen=True, slots=True)
 class Store:
     """The artifacts of one tree of sessions."""
@@ -38,11 +51,13 @@ class Store:
     config: Config
     account_id: str
     root_session_id: str
+    # Uploads stay reserved, for the commit that creates the session to adopt, or else for the sweep.
+    is_for_new_session: bool = False
 
-    async def put(self, data: bytes, media_type: str) -> Artifact:
+    async def put(self, data: bytes, media_type: str, **about: Any) -> Artifact:
         """Never raises for the store's faults: the artifact carries the reason."""
         digest = await asyncio.to_thread(lambda: hashlib.sha256(data).hexdigest())
-        artifact = Artifact(new_id("art"), media_type, len(data), digest)
+        artifact = Artifact(about.pop("id", new_id("art")), media_type, len(data), digest, **about)
         retention = timedelta(seconds=self.config.retention.artifact_seconds)
         try:
             if not await artifacts.reserve(
@@ -50,12 +65,15 @@ class Store:
             ):
                 return replace(artifact, unavailable_reason="quota_exceeded")
             try:
-                await self.bucket.put(key_of(self.account_id, artifact.id), data, media_type)
+                key = key_of(self.account_id, artifact.id)
+                await self.bucket.put(key, data, media_type, _disposition(artifact))
             except StorageUnavailable as error:
                 log.warning("an upload failed", artifact=artifact.id, error=str(error))
                 await artifacts.abandon(self.database, artifact.id)
             else:
-                if await artifacts.mark_ready(self.database, artifact.id, retention):
+                if self.is_for_new_session or await artifacts.mark_ready(
+                    self.database, artifact.id, retention
+                ):
                     return artifact
         except Outage as error:
             log.warning("an artifact was not recorded", artifact=artifact.id, error=repr(error))
@@ -65,13 +83,48 @@ class Store:
         try:
             return await self.put(image.data, await media_type_of(image.data))
         except BadImage as bad:
-            return Artifact(
-                new_id("art"), "application/octet-stream", len(image.data), "", bad.reason
-            )
+            return Artifact(new_id("art"), UNKNOWN, len(image.data), "", bad.reason)
 
-    async def put_result(self, content: Sequence[Part | Image], cap: int) -> tuple[Part, ...]:
-        """A tool's result as it goes into history: images stored, and text cut to `cap` bytes."""
-        parts = [await self.put_image(p) if isinstance(p, Image) else p for p in content]
+    async def put_examined(self, file: File, found: Examined) -> Artifact:
+        """A file's text is stored beside it, unless the two are the same."""
+        artifact_id = text_id = new_id("art")
+        if found.text is None:
+            return await self.put(
+                file.data, found.media_type, name=file.name, problem=found.problem
+            )
+        if found.text != file.data:
+            text = await self.put(found.text, TEXT)
+            if reason := text.unavailable_reason:
+                return Artifact(
+                    artifact_id, found.media_type, len(file.data), "", reason, file.name
+                )
+            text_id = text.id
+        return await self.put(
+            file.data,
+            found.media_type,
+            id=artifact_id,
+            name=file.name,
+            pages=found.pages,
+            text_id=text_id,
+            text_bytes=len(found.text),
+        )
+
+    async def _put_content(self, content: Part | Content) -> Part:
+        if isinstance(content, Image):
+            return await self.put_image(content)
+        if not isinstance(content, File):
+            return content
+        file, reason = File(content.data, plain_name(content.name)), "too_large"
+        try:
+            if len(file.data) <= limits.FILE_BYTES:
+                return await self.put_examined(file, await examine(file))
+        except BadImage as bad:
+            reason = bad.reason
+        return Artifact(new_id("art"), UNKNOWN, len(file.data), "", reason, file.name)
+
+    async def put_result(self, content: Sequence[Part | Content], cap: int) -> tuple[Part, ...]:
+        """A tool's result as it goes into history: images and files stored, and text cut to `cap` bytes."""
+        parts = [await self._put_content(part) for part in content]
         texts = [part.text for part in parts if isinstance(part, Text)]
         if sum(map(byte_size, texts)) <= cap and len(texts) <= limits.PARTS:
             return tuple(parts)

@@ -23,7 +23,9 @@ from turngate.server.migration import prepare
 BENCH = Path(__file__).resolve().parent
 # See provider.py for what the names mean.
 REFERENCE, PACED, SMALL_WINDOW = "3-200-0", "3-200-20", "1-50-0"
-OTHER_MODELS = "1-200-20-clock 1-3-20-clock 1-120-1000 1-75-2000 1-1-0 2-1-0 3-1-0 300-1-0 505-1-60"
+OTHER_MODELS = (
+    "1-200-20-clock 1-3-20-clock 1-120-1000 1-75-2000 1-1-0 2-1-0 3-1-0 3-10-20 300-1-0 505-1-60"
+)
 WINDOWS = dict.fromkeys([REFERENCE, PACED, *OTHER_MODELS.split()], 10**6) | {SMALL_WINDOW: 2000}
 # Long enough for the last turn's workflow to have closed.
 REST_SECONDS = 0.1

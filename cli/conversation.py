@@ -26,6 +26,7 @@ class Setup:
     model: str
     instructions: str
     tools: list[str]
+    agent_name: str = ""
 
 
 class _Keyboard:
@@ -87,18 +88,13 @@ class _Conversation:
 
     async def open(self, setup: Setup) -> AsyncSession:
         client = self._client
-        agent = pb.Agent(
-            model=setup.model,
-            instructions=setup.instructions,
-            tools=[pb.ToolRef(name=t) for t in setup.tools],
-        )
-        session_id = setup.session_id or (await client.create_session(agent=agent)).id
-        if setup.session_id and (
-            paths := [f"agent.{field.name}" for field, _ in agent.ListFields()]
-        ):
-            request = pb.UpdateSessionRequest(session_id=session_id, agent=agent)
-            request.update_mask.paths.extend(paths)
-            await client.call(client.turns.UpdateSession, request)
+        named = {
+            name: getattr(setup, name) for name in ("model", "instructions", "tools", "agent_name")
+        }
+        given = {name: value for name, value in named.items() if value}
+        session_id = setup.session_id or (await client.create_session(**given)).id
+        if setup.session_id and given:
+            await client.session(session_id).update(**given)
         session = client.session(session_id, on_approval=self._approve, on_question=self._answer)
         await session.get()
         client.retry_seconds = _PATIENCE_SECONDS
@@ -190,7 +186,7 @@ class _Conversation:
     async def chat(self, setup: Setup) -> None:
         session = await self.open(setup)
         active = (await session.get()).active_turn_id
-        for item in (await session.history())[-6:] if setup.session_id else ():
+        for item in reversed(await session.history(newest_first=True, limit=6)):
             # Following the active turn shows what it has said.
             if item.turn_id == active and item.HasField("model_step"):
                 continue

@@ -125,6 +125,9 @@ def _prompt(shown: PromptRecord, instructions: str, items: list[PromptItem]) -> 
                 f"\n--- result of {item.call_id}" if isinstance(item, ToolOutput) else "\n--- user"
             )
             lines += [
-                part.text if isinstance(part, Text) else f"[image {part.id}]" for part in item.parts
+                part.text
+                if isinstance(part, Text)
+                else f"[{'PDF' if part.is_file else 'image'} {part.id}]"
+                for part in item.parts
             ]
     return lines

@@ -10,7 +10,8 @@ from typing import Annotated
 import typer
 
 from ..contracts.errors import Outage, Refusal, SetupError
-from . import billing_commands
+from . import billing_commands, session_commands
+from .session_commands import AgentName, Instructions, Model, Tools
 
 app = typer.Typer(
     help="Durable, fenced, billed turns for LLM agents.",
@@ -20,11 +21,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 ConfigFile = Annotated[Path | None, typer.Option("--config", help="The TOML file.")]
-Model = Annotated[str, typer.Option(help="A configured model. The default is the server's.")]
 SessionId = Annotated[str, typer.Option("--session", help="Go on with this session.")]
 TurnId = Annotated[str, typer.Argument(help="A turn's id, or its workflow's.")]
-Tools = Annotated[list[str] | None, typer.Option("--tool", help="Offer this tool. Repeatable.")]
-Instructions = Annotated[str, typer.Option(help="The agent's instructions.")]
 
 
 @app.command()
@@ -86,12 +84,13 @@ def run(
     session: SessionId = "",
     tool: Tools = None,
     instructions: Instructions = "",
+    agent: AgentName = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print only the ended turn.")] = False,
 ) -> None:
     """Run one turn and stream its answer. Exits 1 unless it completes."""
     from . import conversation
 
-    setup = conversation.Setup(session, model, instructions, tool or [])
+    setup = conversation.Setup(session, model, instructions, tool or [], agent)
     raise typer.Exit(
         conversation.run(setup, sys.stdin.read() if prompt == "-" else prompt, as_json)
     )
@@ -99,25 +98,16 @@ def run(
 
 @app.command()
 def chat(
-    model: Model = "", session: SessionId = "", tool: Tools = None, instructions: Instructions = ""
+    model: Model = "",
+    session: SessionId = "",
+    tool: Tools = None,
+    instructions: Instructions = "",
+    agent: AgentName = "",
 ) -> None:
     """Talk to an agent. Typing during a turn steers it, Ctrl-C cancels it, and Ctrl-D leaves."""
     from . import conversation
 
-    conversation.chat(conversation.Setup(session, model, instructions, tool or []))
-
-
-@app.command()
-def turns(
-    session: Annotated[
-        str | None, typer.Option(help="Only this session's, queued ones too.")
-    ] = None,
-    count: Annotated[int, typer.Option(min=1, max=10_000)] = 50,
-) -> None:
-    """List the active turns that have stood still longest."""
-    from . import inspection
-
-    inspection.list_active(session, count)
+    conversation.chat(conversation.Setup(session, model, instructions, tool or [], agent))
 
 
 @app.command()
@@ -196,7 +186,7 @@ def doctor(
 
 
 app.command()(billing_commands.usage)
-for name, group in billing_commands.GROUPS.items():
+for name, group in (session_commands.GROUPS | billing_commands.GROUPS).items():
     app.add_typer(group, name=name)
 
 

@@ -79,6 +79,8 @@ def describe(event: pb.Event) -> str:
         case "history_withheld":
             withheld = event.history_withheld
             return f"{len(withheld.positions)} earlier items are withheld ({withheld.reason})"
+        case "input_refused":
+            return f"input {event.input_refused.input_id} was refused: {event.input_refused.reason}"
         case "action_resolved":
             resolved = event.action_resolved
             by = f" by {one_line(resolved.resolved_by)}" if resolved.resolved_by else ""

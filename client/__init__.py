@@ -1,7 +1,7 @@
 """The Python client. `pb` has every message of the API."""
 
 from ..contracts import pb
-from ..contracts.history import Image
+from ..contracts.history import File, Image
 from .aio import AsyncClient, AsyncRun, AsyncSession
 from .connection import TurngateError
 from .handlers import idempotent
@@ -13,6 +13,7 @@ __all__ = [
     "AsyncRun",
     "AsyncSession",
     "Client",
+    "File",
     "Image",
     "Run",
     "Session",

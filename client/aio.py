@@ -2,24 +2,39 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from typing import Self, TypeVar, Unpack
 
 import grpc
 from pydantic import BaseModel
 
 from ..contracts import pb
-from ..contracts.history import Image
 from ..contracts.messages import FINAL_STATES
-from ..contracts.text import well_formed
 from .claims import claimed
-from .connection import Connection, TurngateError
-from .handlers import Function, Handlers, OnApproval, OnQuestion, caller_tool
+from .connection import TurngateError
+from .handlers import Handlers
+from .options import (
+    AGENT_FIELDS,
+    AgentOptions,
+    ForkOptions,
+    HandlerOptions,
+    Input,
+    RedoOptions,
+    SessionOptions,
+    TurnOptions,
+    UpdateOptions,
+    agent_of,
+    among,
+    check,
+    fields_of,
+    handlers_of,
+    parts_of,
+)
+from .resources import Resources
 from .updates import Transcript, TurnFailed, Update
 
 Output = TypeVar("Output", bound=BaseModel)
-Input = str | Sequence[str | Image | pb.Part]
 _REFUSED_CONTENT = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)
 # Someone else has claimed or answered the action, or it has expired or been closed.
 _SOMEONE_ELSES = (
@@ -29,59 +44,7 @@ _SOMEONE_ELSES = (
 )
 
 
-class HandlerOptions(TypedDict, total=False):
-    # Typed functions that the model may call. They run here, while a turn is being followed.
-    functions: Sequence[Function]
-    on_approval: OnApproval
-    on_question: OnQuestion
-    # How long after this process dies in a function the turn goes on without it. The default is 30.
-    lease_seconds: float
-
-
-class SessionOptions(HandlerOptions, total=False):
-    model: str
-    instructions: str
-    # Tools that the operator has configured.
-    tools: Sequence[str | pb.ToolRef]
-    # Everything else about the agent. The options above are added to it.
-    agent: pb.Agent
-    workspace: str
-    labels: Mapping[str, str]
-    title: str
-    generate_title: bool
-    max_cost_micros: int
-    request_id: str
-
-
-class TurnOptions(TypedDict, total=False):
-    user: str
-    if_busy: pb.IfBusy.ValueType
-    priority: pb.InputPriority.ValueType
-    output_schema_json: str
-    max_cost_micros: int
-    # Give your own to make the call safe to repeat across restarts of your process.
-    request_id: str
-
-
-def _part(piece: str | Image | pb.Part) -> pb.Part:
-    if isinstance(piece, str):
-        return pb.Part(text=well_formed(piece))
-    return pb.Part(blob=pb.Blob(data=piece.data)) if isinstance(piece, Image) else piece
-
-
-def _check(options: Mapping[str, object], kind: type) -> None:
-    if unknown := sorted(options.keys() - kind.__annotations__):
-        raise TypeError(f"unknown option {unknown[0]!r}; use {', '.join(kind.__annotations__)}")
-    if isinstance(options.get("tools"), str):
-        raise TypeError("`tools` must be a list of names")
-
-
-def _handlers(options: HandlerOptions) -> Handlers:
-    given: dict[str, Any] = dict(options)
-    return Handlers(**{name: given[name] for name in HandlerOptions.__annotations__.keys() & given})
-
-
-class AsyncClient(Connection):
+class AsyncClient(Resources):
     async def __aenter__(self) -> Self:
         return self
 
@@ -89,32 +52,18 @@ class AsyncClient(Connection):
         await self.close()
 
     async def create_session(self, **options: Unpack[SessionOptions]) -> "AsyncSession":
-        _check(options, SessionOptions)
+        check(options, SessionOptions)
+        agent = agent_of(options, options.get("functions", ()))
         request = pb.CreateSessionRequest(
-            request_id=options.get("request_id", ""),
-            agent=options.get("agent"),
-            workspace=options.get("workspace", ""),
-            labels=options.get("labels"),
-            title=options.get("title", ""),
-            generate_title=options.get("generate_title", False),
-            max_cost_micros=options.get("max_cost_micros"),
+            agent=agent, **fields_of(options, pb.CreateSessionRequest)
         )
-        added = pb.Agent(
-            model=options.get("model", ""),
-            instructions=well_formed(options.get("instructions", "")),
-            tools=[
-                pb.ToolRef(name=t) if isinstance(t, str) else t for t in options.get("tools", ())
-            ],
-            caller_tools=map(caller_tool, options.get("functions", ())),
-        )
-        request.agent.MergeFrom(added)
         response = await self.call(self.turns.CreateSession, request)
-        return AsyncSession(self, response.session.id, _handlers(options))
+        return AsyncSession(self, response.session.id, handlers_of(options))
 
     def session(self, session_id: str, **options: Unpack[HandlerOptions]) -> "AsyncSession":
         """A session that exists already."""
-        _check(options, HandlerOptions)
-        return AsyncSession(self, session_id, _handlers(options))
+        check(options, HandlerOptions)
+        return AsyncSession(self, session_id, handlers_of(options))
 
 
 class AsyncSession:
@@ -125,9 +74,8 @@ class AsyncSession:
 
     async def start(self, input: Input, **options: Unpack[TurnOptions]) -> "AsyncRun":
         """Returns once the input is committed. The turn runs whether or not it is followed."""
-        _check(options, TurnOptions)
-        parts = map(_part, [input] if isinstance(input, str) else input)
-        request = pb.StartTurnRequest(session_id=self.id, input=parts, **options)
+        check(options, TurnOptions)
+        request = pb.StartTurnRequest(session_id=self.id, input=parts_of(input), **options)
         response = await self._client.call(self._client.turns.StartTurn, request)
         return AsyncRun(
             self._client, response.turn, self._handlers, response.after_sequence, response.input_id
@@ -158,9 +106,94 @@ class AsyncSession:
         request = pb.GetSessionRequest(session_id=self.id)
         return (await self._client.call(self._client.turns.GetSession, request)).session
 
-    async def history(self) -> list[pb.HistoryItem]:
-        request = pb.ListHistoryRequest(session_id=self.id)
-        return await self._client.list_all(self._client.turns.ListHistory, request, "items")
+    async def history(
+        self, *, newest_first: bool = False, limit: int | None = None
+    ) -> list[pb.HistoryItem]:
+        request = pb.ListHistoryRequest(session_id=self.id, newest_first=newest_first)
+        return await self._client.list_all(self._client.turns.ListHistory, request, "items", limit)
+
+    async def update(self, **options: Unpack[UpdateOptions]) -> pb.Session:
+        """Changes only what it is given, for later turns. `agent` replaces the whole agent."""
+        check(options, UpdateOptions)
+        fields = fields_of(options, pb.UpdateSessionRequest)
+        paths = (
+            ["agent"]
+            if "agent" in options
+            else [f"agent.{n}" for n in AGENT_FIELDS if n in options]
+        )
+        request = pb.UpdateSessionRequest(session_id=self.id, **fields)
+        if paths:
+            request.agent.CopyFrom(agent_of(options))
+        request.update_mask.paths.extend([*paths, *fields])
+        return (await self._client.call(self._client.turns.UpdateSession, request)).session
+
+    async def delete(self) -> None:
+        await self._client.call(
+            self._client.turns.DeleteSession, pb.DeleteSessionRequest(session_id=self.id)
+        )
+
+    async def fork(
+        self, before_turn_id: str = "", **options: Unpack[ForkOptions]
+    ) -> "AsyncSession":
+        """A new session with the history before that turn, or of all ended turns.
+
+        As in `update`, the options change only what they name.
+        """
+        check(options, ForkOptions)
+        fields = fields_of(options, pb.ForkSessionRequest)
+        request = pb.ForkSessionRequest(session_id=self.id, before_turn_id=before_turn_id, **fields)
+        if "agent" in options:
+            request.agent.CopyFrom(agent_of(options))
+        elif changed := [name for name in AGENT_FIELDS if name in options]:
+            agent = (await self.get()).agent
+            for name in changed:
+                agent.ClearField(name)  # type: ignore[arg-type]
+            request.agent.CopyFrom(agent_of(among(options, AgentOptions) | {"agent": agent}))
+        response = await self._client.call(self._client.turns.ForkSession, request)
+        return AsyncSession(self._client, response.session.id, self._handlers)
+
+    async def edit(self, turn_id: str, input: Input, **options: Unpack[RedoOptions]) -> "AsyncRun":
+        """Run other input in place of that turn's, as the same user. The run's `session` is a fork."""
+        return await self._redo(await self._inputs_of(turn_id), input, options)
+
+    async def regenerate(self, turn_id: str = "", **options: Unpack[RedoOptions]) -> "AsyncRun":
+        """Run that turn's input again, or the last one's. The run's `session` is a fork."""
+        said = await self._inputs_of(turn_id)
+        return await self._redo(
+            said, [part for item in said for part in item.user_message.input], options
+        )
+
+    async def _inputs_of(self, turn_id: str) -> list[pb.HistoryItem]:
+        """Its input and any steering. History is read from its end, and no further than that turn."""
+        request, found = (
+            pb.ListHistoryRequest(session_id=self.id, newest_first=True),
+            list[pb.HistoryItem](),
+        )
+        while True:
+            page = await self._client.call(self._client.turns.ListHistory, request)
+            for item in page.items:
+                if found and item.turn_id != found[0].turn_id:
+                    return found
+                if item.HasField("user_message") and turn_id in ("", item.turn_id):
+                    found.insert(0, item)
+            if not page.next_page_token:
+                break
+            request.page_token = page.next_page_token
+        if not found:
+            which = f"of turn {turn_id!r}" if turn_id else "at all"
+            raise TurngateError(
+                grpc.StatusCode.NOT_FOUND, f"session {self.id} has no input {which}"
+            )
+        return found
+
+    async def _redo(
+        self, said: list[pb.HistoryItem], input: Input, options: RedoOptions
+    ) -> "AsyncRun":
+        check(options, RedoOptions)
+        fork = await self.fork(said[0].turn_id, **among(options, ForkOptions))
+        return await fork.start(
+            input, **{"user": said[0].user_message.user} | among(options, TurnOptions)
+        )
 
 
 class AsyncRun:
@@ -177,6 +210,7 @@ class AsyncRun:
         # As of the last update.
         self.turn = turn
         self.input_id = input_id
+        self.session = AsyncSession(client, turn.session_id, handlers)
         self._client = client
         self._handlers = handlers
         self._after = after
@@ -228,15 +262,15 @@ class AsyncRun:
                 raise
 
     async def _resolve(self, request: pb.ResolveActionRequest) -> None:
-        """A function has run by now, so an image that is refused must not cost its whole result."""
+        """A function has run by now, so an image or a file that is refused must not cost its whole result."""
         try:
             await self._client.call(self._client.turns.ResolveAction, request)
         except TurngateError as error:
-            images = [part for part in request.tool_result.content if part.HasField("blob")]
-            if not images or error.code not in _REFUSED_CONTENT:
+            blobs = [part for part in request.tool_result.content if part.HasField("blob")]
+            if not blobs or error.code not in _REFUSED_CONTENT:
                 raise
-            for part in images:
-                part.text = f"[An image is not shown: {error}]"
+            for part in blobs:
+                part.text = f"[{'A file' if part.blob.name else 'An image'} is not shown: {error}]"
             await self._client.call(self._client.turns.ResolveAction, request)
 
     async def wait(self) -> pb.Turn:

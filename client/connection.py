@@ -124,16 +124,20 @@ class Connection:
                 await patience.bear(error)
 
     async def list_all(
-        self, method: "grpc.aio.UnaryUnaryMultiCallable[Any, Any]", request: Any, field: str
+        self,
+        method: "grpc.aio.UnaryUnaryMultiCallable[Any, Any]",
+        request: Any,
+        field: str,
+        limit: int | None = None,
     ) -> list[Any]:
-        """Page through a list, and give the entries of this field from every response."""
+        """Page through a list, and give the entries of this field from every response, up to `limit`."""
         request, found = copy.copy(request), []
-        request.page_size = request.page_size or _LARGEST_PAGE
+        request.page_size = request.page_size or min(limit or _LARGEST_PAGE, _LARGEST_PAGE)
         while True:
             page = await self.call(method, request)
             found += list(getattr(page, field))
-            if not page.next_page_token:
-                return found
+            if not page.next_page_token or (limit is not None and len(found) >= limit):
+                return found[:limit]
             request.page_token = page.next_page_token
 
     async def watch(

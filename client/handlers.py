@@ -9,6 +9,7 @@ from typing import Any
 
 from ..contracts import limits, pb
 from ..contracts.history import Text
+from ..contracts.messages import new_part
 from ..contracts.text import one_line
 from ..isolation.functions import run_function
 from ..rules.signatures import Signature, name_of
@@ -104,11 +105,4 @@ async def _run(signature: Signature, call: pb.ToolCall) -> pb.ToolResult:
         # The service would refuse so many parts.
         text = "\n".join(part.text for part in content if isinstance(part, Text))
         content = [Text(text), *(part for part in content if not isinstance(part, Text))]
-    return pb.ToolResult(
-        content=[
-            pb.Part(text=part.text)
-            if isinstance(part, Text)
-            else pb.Part(blob=pb.Blob(data=part.data))
-            for part in content
-        ]
-    )
+    return pb.ToolResult(content=map(new_part, content))

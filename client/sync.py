@@ -3,26 +3,19 @@
 import asyncio
 import functools
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Generator
-from typing import Self, TypeVar, Unpack
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from typing import ParamSpec, Self, TypeVar, Unpack
 
 import grpc
 
 from ..contracts import pb
-from .aio import (
-    AsyncClient,
-    AsyncRun,
-    AsyncSession,
-    HandlerOptions,
-    Input,
-    Output,
-    SessionOptions,
-    TurnOptions,
-)
+from .aio import AsyncClient, AsyncRun, AsyncSession, Output
 from .connection import Request, Response
+from .options import ForkOptions, HandlerOptions, Input, RedoOptions, SessionOptions, TurnOptions
 from .updates import Update
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 
 class _Loop:
@@ -56,6 +49,14 @@ def _loop() -> _Loop:
         return _only_loop()
 
 
+def _blocking(method: Callable[P, Awaitable[T]]) -> Callable[P, T]:
+    @functools.wraps(method)
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        return _loop().run(method(*arguments, **options))
+
+    return call
+
+
 class Client:
     """Each method is the blocking form of AsyncClient's."""
 
@@ -74,6 +75,17 @@ class Client:
 
         self._client = client = _loop().run(connect())
         self.turns, self.billing, self.admin = client.turns, client.billing, client.admin
+        self.list_sessions = _blocking(client.list_sessions)
+        self.list_turns = _blocking(client.list_turns)
+        self.put_agent = _blocking(client.put_agent)
+        self.get_agent = _blocking(client.get_agent)
+        self.list_agents = _blocking(client.list_agents)
+        self.delete_agent = _blocking(client.delete_agent)
+        self.list_notes = _blocking(client.list_notes)
+        self.put_note = _blocking(client.put_note)
+        self.delete_note = _blocking(client.delete_note)
+        self.erase_user = _blocking(client.erase_user)
+        self.get_erasure = _blocking(client.get_erasure)
 
     def __enter__(self) -> Self:
         return self
@@ -110,6 +122,10 @@ class Session:
     def __init__(self, session: AsyncSession) -> None:
         self.id = session.id
         self._session = session
+        self.get = _blocking(session.get)
+        self.history = _blocking(session.history)
+        self.update = _blocking(session.update)
+        self.delete = _blocking(session.delete)
 
     def start(self, input: Input, **options: Unpack[TurnOptions]) -> "Run":
         return Run(_loop().run(self._session.start(input, **options)))
@@ -123,16 +139,20 @@ class Session:
     def attach(self, turn_id: str) -> "Run":
         return Run(_loop().run(self._session.attach(turn_id)))
 
-    def get(self) -> pb.Session:
-        return _loop().run(self._session.get())
+    def fork(self, before_turn_id: str = "", **options: Unpack[ForkOptions]) -> "Session":
+        return Session(_loop().run(self._session.fork(before_turn_id, **options)))
 
-    def history(self) -> list[pb.HistoryItem]:
-        return _loop().run(self._session.history())
+    def edit(self, turn_id: str, input: Input, **options: Unpack[RedoOptions]) -> "Run":
+        return Run(_loop().run(self._session.edit(turn_id, input, **options)))
+
+    def regenerate(self, turn_id: str = "", **options: Unpack[RedoOptions]) -> "Run":
+        return Run(_loop().run(self._session.regenerate(turn_id, **options)))
 
 
 class Run:
     def __init__(self, run: AsyncRun) -> None:
         self.input_id = run.input_id
+        self.session = Session(run.session)
         self._run = run
 
     @property

@@ -95,7 +95,9 @@ class ProviderConfig(Section):
     image_max_count: PositiveInt = 20
     """Images in one request."""
     image_request_bytes: PositiveInt = 18_000_000
-    """The bytes of all images in one request."""
+    """The bytes of all images and PDFs in one request."""
+    pdf_max_pages: PositiveInt = 100
+    """The pages of all PDFs in one request. A PDF that does not fit is sent as its text."""
 
 
 class PriceConfig(Section):
@@ -156,6 +158,8 @@ class ModelConfig(Section):
     """The default is 8,192, or a quarter of a smaller window."""
     images: bool = True
     """Whether it takes images. No raw prompt does."""
+    pdfs: bool | None = None
+    """Whether it takes PDFs, and not just their text. By default, Claude and OpenAI's models do."""
     sampling: bool | None = None
     """Whether it takes `temperature` and `top_p`. By default, not Claude or OpenAI's reasoning models."""
     reasoning_effort: Effort | None = None
@@ -287,9 +291,9 @@ class ContextConfig(Section):
     compact_at: Annotated[float, Field(gt=0, le=1)] = 0.9
     """The share of the window, less the output cap, at which the context is compacted."""
     images_kept: PositiveInt = 3
-    """The newest images, which are always sent."""
+    """The newest images, which are always sent. As many files are, too."""
     images_batch: PositiveInt = 5
-    """Older images are evicted this many at a time, so that the prompt cache survives."""
+    """Older images or files are evicted this many at a time, so that the prompt cache survives."""
 
 
 class RetentionConfig(Section):

@@ -78,6 +78,8 @@ class FailureCode(StrEnum):
     PROVIDER_CREDENTIALS = "provider_credentials"
     CONTEXT_COMPACTION_FAILED = "context_compaction_failed"
     OUTPUT_INVALID = "output_invalid"
+    INPUT_REFUSED = "input_refused"
+    TOOL_UNAVAILABLE = "tool_unavailable"
     BUDGET_EXHAUSTED = "budget_exhausted"
     CAPACITY_EXHAUSTED = "capacity_exhausted"
     PAUSE_EXPIRED = "pause_expired"
@@ -87,4 +89,8 @@ class FailureCode(StrEnum):
     @property
     def retryable(self) -> bool:
         """Whether the same input may succeed later."""
-        return self not in (self.PROVIDER_REJECTED, self.CONTEXT_COMPACTION_FAILED)
+        return self not in (
+            self.PROVIDER_REJECTED,
+            self.CONTEXT_COMPACTION_FAILED,
+            self.INPUT_REFUSED,
+        )

@@ -1,11 +1,13 @@
 """A session's history, in a form that belongs to no provider. These are stored as JSON."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 Phase = Literal["", "commentary", "final_answer"]
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/webp", "image/gif")
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,11 +23,34 @@ class Artifact:
     size_bytes: int
     sha256: str
     unavailable_reason: str = ""
+    # Every file has a name, and an image may. A tool's long output has none.
+    name: str = ""
+    # Of a PDF that a provider would take as it is.
+    pages: int = 0
+    # The artifact that has a file's text in UTF-8, which may be this one.
+    text_id: str = ""
+    text_bytes: int = 0
+    # Why a PDF or a text file has no text.
+    problem: str = ""
     kind: Literal["artifact"] = "artifact"
 
     @property
+    def is_file(self) -> bool:
+        return bool(self.name) and self.media_type not in IMAGE_TYPES
+
+    @property
+    def is_stored_output(self) -> bool:
+        return not self.name and self.media_type.startswith("text/")
+
+    @property
     def is_image(self) -> bool:
-        return not self.media_type.startswith("text/")
+        """So is what a tool gave as an image, even if it turned out to be none."""
+        return not (self.is_file or self.is_stored_output)
+
+    @property
+    def can_be_paged(self) -> bool:
+        """Whether `read_artifact` can read it."""
+        return self.is_stored_output or bool(self.text_id)
 
 
 Part = Annotated[Text | Artifact, Field(discriminator="kind")]
@@ -36,6 +61,18 @@ class Image:
     """A PNG, JPEG, WebP or GIF image that has not been stored yet."""
 
     data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """A file of any kind that has not been stored yet. Its bytes say what it is."""
+
+    data: bytes
+    name: str
+
+
+# What a tool returns.
+Content = Text | Image | File
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,3 +205,5 @@ class Entry:
     position: int
     turn_id: str
     item: Item
+    # Known only where history is listed or imported.
+    time: datetime | None = field(default=None, compare=False)

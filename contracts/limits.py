@@ -14,6 +14,15 @@ TEXT_BYTES = 900 * KIB
 RESPONSE_BYTES = 128 * MIB
 TOOL_RESULT_BYTES = 64 * MIB
 IMAGE_BYTES = 32 * MIB
+FILE_BYTES = 32 * MIB
+# The text that is taken from one PDF, and from all the files of one request.
+PDF_TEXT_BYTES = 4 * MIB
+FILES_TEXT_BYTES = 64 * MIB
+# One imported item, without its blobs.
+ITEM_BYTES = 2 * MIB
+# The history that a fork copies.
+FORK_ITEMS = 100_000
+FORK_BYTES = 128 * MIB
 # Its decoder keeps four copies.
 WEBP_PIXELS = 20_000_000
 IMAGE_PIXELS = 64_000_000
@@ -26,10 +35,11 @@ SCHEMA_DEPTH = 32
 # JSON objects in all the schemas of one request, and values of any kind.
 SCHEMA_OBJECTS = 10_000
 SCHEMA_VALUES = 100_000
-# CPU time for checking those schemas, for one value against a schema, and for one image.
+# CPU time for checking those schemas, for one value against a schema, and for one image or file.
 SCHEMA_CHECK_SECONDS = 20
 VALIDATION_SECONDS = 5
 IMAGE_SECONDS = 30
+FILE_SECONDS = 20
 # The text of all the steering that waits for one turn, and of all input since the last answer.
 STEERING_BYTES = 4 * MIB
 UNANSWERED_BYTES = 16 * MIB

@@ -9,7 +9,9 @@ from .history import (
     Call,
     Citation,
     Compaction,
+    Content,
     Entry,
+    File,
     Guidance,
     Message,
     Part,
@@ -20,6 +22,7 @@ from .history import (
     ToolOutput,
     UserMessage,
 )
+from .text import well_formed
 
 FINAL_STATES = (pb.TURN_STATE_COMPLETED, pb.TURN_STATE_FAILED, pb.TURN_STATE_CANCELLED)
 PHASES = {
@@ -36,6 +39,8 @@ def artifact(stored: Artifact) -> pb.Artifact:
         size_bytes=stored.size_bytes,
         sha256=stored.sha256,
         unavailable_reason=stored.unavailable_reason,
+        name=stored.name,
+        problem=stored.problem,
     )
 
 
@@ -44,6 +49,13 @@ def parts(content: Iterable[Part]) -> list[pb.Part]:
         pb.Part(text=part.text) if isinstance(part, Text) else pb.Part(artifact=artifact(part))
         for part in content
     ]
+
+
+def new_part(content: Content) -> pb.Part:
+    if isinstance(content, Text):
+        return pb.Part(text=content.text)
+    name = well_formed(content.name) or "file" if isinstance(content, File) else ""
+    return pb.Part(blob=pb.Blob(data=content.data, name=name))
 
 
 def citations(sources: Iterable[Citation]) -> list[pb.Citation]:
@@ -118,6 +130,8 @@ def as_gen_ai(items: Iterable[UserMessage | Step | ToolOutput]) -> str:
 
 def history_item(entry: Entry) -> pb.HistoryItem:
     shown = pb.HistoryItem(position=entry.position, turn_id=entry.turn_id)
+    if entry.time:
+        shown.time.FromDatetime(entry.time)
     match entry.item:
         case UserMessage() as message:
             shown.user_message.CopyFrom(input_taken(message))
@@ -127,6 +141,7 @@ def history_item(entry: Entry) -> pb.HistoryItem:
             shown.tool_result.CopyFrom(tool_finished(output))
         case Guidance(text):
             shown.note = text
-        case Compaction(summary):
+        case Compaction(summary, kept):
             shown.compaction_summary = summary
+            shown.kept_positions.extend(kept)
     return shown

@@ -43,6 +43,7 @@ class Model:
     extra_body: dict[str, Any] = field(default_factory=dict)
     profile: OpenModelProfile | None = None
     template: ChatTemplate | None = None
+    pdfs: bool = False
 
     @property
     def origin(self) -> str:
@@ -66,6 +67,16 @@ class InlineImage:
         return f"data:{self.media_type};base64,{self.base64}"
 
 
+@dataclass(frozen=True, slots=True)
+class InlinePdf:
+    name: str
+    base64: str
+
+    @property
+    def url(self) -> str:
+        return f"data:application/pdf;base64,{self.base64}"
+
+
 PromptItem = UserMessage | Step | ToolOutput
 
 
@@ -73,7 +84,7 @@ PromptItem = UserMessage | Step | ToolOutput
 class ModelRequest:
     model: Model
     instructions: str
-    # Each artifact in them is in `images`; each output's `call_id` is its call's `wire_id`.
+    # Each artifact in them is in `images` or `pdfs`; each output's `call_id` is its call's `wire_id`.
     items: Sequence[PromptItem]
     max_output_tokens: int
     call_id: str = ""
@@ -91,6 +102,9 @@ class ModelRequest:
     # The start of a tool call in text, which this response is to finish.
     carry: str = ""
     account_id: str = ""
+    pdfs: Mapping[str, InlinePdf] = field(default_factory=dict)
+    # `required`, or the name of the tool that the model must call.
+    forced_tool: str = ""
 
     @property
     def effort(self) -> str:

@@ -24,6 +24,8 @@ class PendingInput:
     # It made this turn, and is cancelled with it. Other input moves on to the next turn.
     own: bool = False
     text_bytes: int = 0
+    # The `before_turn` hooks have let it pass.
+    is_checked: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,9 @@ class Inbox:
     just_slept: bool = False
     # Someone other than the turn's user has steered it, so that user's notes are closed to it.
     has_other_user: bool = False
+    # The attempt's worker has `before_turn` hooks, so only checked input may be taken.
+    is_screened: bool = False
+    has_taken: bool = False
 
     @property
     def is_steered(self) -> bool:
@@ -194,7 +199,7 @@ class ContextState:
     # Opaque reasoning and images before this position are withheld, and so are these items.
     plain_before: int = 0
     withheld: tuple[int, ...] = ()
-    # The last recorded route and reason of each image that may still be sent.
+    # The last recorded route and reason of each image and file that may still be sent.
     routes: Mapping[str, str] = field(default_factory=dict)
     guided_percent: int = 0
     # The last prompt that a provider took: its model's origin, and its expected tokens.
@@ -213,3 +218,5 @@ class ContextState:
     connections: Mapping[str, str] = field(default_factory=dict)
     # Where there are several servers: whose tool each name is, also while that server is down.
     tool_owners: Mapping[str, str] = field(default_factory=dict)
+    # Of a fork: the session whose prompt cache it goes on using.
+    cache_id: str = ""

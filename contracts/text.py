@@ -1,5 +1,7 @@
 """Text that is safe to store and to send."""
 
+import json
+
 
 def well_formed(text: str) -> str:
     """Join surrogate pairs and replace lone halves, which UTF-8 and protobuf refuse."""
@@ -26,3 +28,8 @@ def head_and_tail(text: str, size: int) -> str:
     half = max(size // 2, 1)
     head, tail = data[:half].decode(errors="ignore"), data[-half:].decode(errors="ignore")
     return f"{head}\n[... {len(data) - 2 * half} bytes left out ...]\n{tail}"
+
+
+def decoded(data: bytes) -> str:
+    """A file's text, from UTF-8, UTF-16 or UTF-32, with or without a BOM. Raises UnicodeDecodeError."""
+    return data.decode(json.detect_encoding(data))

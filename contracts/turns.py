@@ -60,6 +60,10 @@ class TurnTerms:
     max_steps: int
     markup_percent: Decimal
     output_schema_json: str = ""
+    # For the first step: `none`, `required`, a tool's name, or empty to leave it to the model.
+    tool_choice: str = ""
+    # Of the stored agent, if the turn runs one.
+    agent_version: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,13 +17,14 @@ def byte_size(*columns: Any) -> Any:
 
 
 class PagedQuery:
-    """`size` is an expression for the bytes of one row."""
+    """`order` is an expression or a list of them, and `size` one for the bytes of a row."""
 
     def __init__(self, rows: Any, order: Any, size: Any) -> None:
+        order = order if isinstance(order, list) else [order]
         has_next = sa.func.lead(sa.true()).over(order_by=order, rows=(None, 0))
         bytes_before = sa.func.sum(size).over(order_by=order, rows=(None, 0)) - size
         rows = rows.add_columns(has_next.label("has_next"), bytes_before.label("bytes_before"))
-        page = rows.order_by(order).limit(sa.bindparam("count")).subquery()
+        page = rows.order_by(*order).limit(sa.bindparam("count")).subquery()
         self._statement = Statement(sa.select(page).where(page.c.bytes_before < limits.PAGE_BYTES))
 
     async def fetch(

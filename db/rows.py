@@ -55,6 +55,7 @@ class TurnRow(NamedTuple):
     first_sequence: int
     progress: Progress
     progress_time: datetime
+    agent_version: int = 0
     state: State = State.QUEUED
     generation: int = 0
     # Of the last fenced write, so that an attempt can tell whether one without an answer committed.

@@ -53,6 +53,10 @@ def _unique(name: str, columns: str, where: str) -> Index:
     return Index(name, *columns.split(), postgresql_where=where, unique=True)
 
 
+def _goes_with_its_session() -> ForeignKeyConstraint:
+    return ForeignKeyConstraint(["session_id"], ["sessions.id"], ondelete="CASCADE")
+
+
 def _table(name: str, primary_key: str, *parts: Any) -> Table:
     return Table(name, metadata, *parts, PrimaryKeyConstraint(*primary_key.split()))
 
@@ -126,6 +130,59 @@ sessions = _table(
     _index("sessions_idle", "idle_since", "parent_id IS NULL AND idle_since IS NOT NULL"),
     _index("sessions_deleted", "delete_time", "delete_time IS NOT NULL"),
 )
+session_details = _table(
+    "session_details",
+    "session_id",
+    *_required(Text, "session_id account_id"),
+    *_required(Time, "update_time", "now()"),
+    *_required(Text, "user_name agent_name forked_from_id", "''"),
+    *_required(Integer, "agent_version", "0"),
+    _goes_with_its_session(),
+    _index("sessions_by_activity", "account_id update_time session_id"),
+    _index("sessions_of_user", "account_id user_name session_id", "user_name <> ''"),
+    _index(
+        "sessions_of_user_by_activity",
+        "account_id user_name update_time session_id",
+        "user_name <> ''",
+    ),
+)
+session_labels = _table(
+    "session_labels",
+    "session_id key",
+    *_required(Text, "session_id key account_id value"),
+    _goes_with_its_session(),
+    _index("sessions_by_label", "account_id key value session_id"),
+)
+session_users = _table(
+    "session_users",
+    "session_id user_name",
+    *_required(Text, "session_id user_name account_id"),
+    _goes_with_its_session(),
+    _index("sessions_by_speaker", "account_id user_name"),
+)
+agents = _table(
+    "agents",
+    "account_id name version",
+    *_required(Text, "account_id name"),
+    *_required(Integer, "version"),
+    *_required(LargeBinary, "body"),
+    *_required(Time, "create_time", "now()"),
+    *_required(Boolean, "is_deleted", "false"),
+)
+erasures = _table(
+    "erasures",
+    "account_id user_name",
+    *_required(Text, "account_id user_name"),
+    *_required(Time, "create_time"),
+    *_required(Boolean, "is_hidden"),
+    *_optional(Time, "due_time end_time"),
+    _index("erasures_due", "due_time", "due_time IS NOT NULL"),
+)
+erased_sessions = _table(
+    "erased_sessions",
+    "account_id user_name session_id",
+    *_required(Text, "account_id user_name session_id"),
+)
 turns = _table(
     "turns",
     "id",
@@ -139,7 +196,7 @@ turns = _table(
     *_required(JSON, "progress", "'{}'"),
     *_required(Time, "progress_time", "now()"),
     *_required(BigInteger, "generation write_id charged_micros wake wake_seen", "0"),
-    *_required(Integer, "open_actions attempt_number", "0"),
+    *_required(Integer, "open_actions attempt_number agent_version", "0"),
     *_required(Boolean, "attempt_open deltas_pruned", "false"),
     *_required(Text, "wait_detail end_message", "''"),
     *_required(LargeBinary, "output", "''"),
@@ -156,6 +213,12 @@ turns = _table(
     _index("turns_in_line", "wait_line account_id", "wait_line IS NOT NULL"),
     _index("turns_by_wait", "account_id wait_since", "wait_line IS NOT NULL"),
     _index("turns_to_prune", "end_time", "end_time IS NOT NULL AND NOT deltas_pruned"),
+    _index("turns_of_account", "account_id state id", "parent_turn_id IS NULL"),
+    _index(
+        "turns_of_user",
+        "account_id user_name state id",
+        "parent_turn_id IS NULL AND user_name <> ''",
+    ),
     _index("delegates_of_root", "root_turn_id", "parent_turn_id IS NOT NULL"),
 )
 inputs = _table(
@@ -172,6 +235,8 @@ history = _table(
     *_required(Text, "session_id turn_id"),
     *_required(BigInteger, "position"),
     *_required(JSON, "item"),
+    Column("time", Time, server_default=text("now()")),
+    *_optional(JSON, "context"),
 )
 single_events = _table(
     "single_events",
@@ -191,7 +256,7 @@ delta_runs = _table(
     *_required(LargeBinary, "body"),
     *_required(SmallInteger, "later_count", "0"),
     *_required(LargeBinary, "later", "''"),
-    ForeignKeyConstraint(["session_id"], ["sessions.id"], ondelete="CASCADE"),
+    _goes_with_its_session(),
 )
 actions = _table(
     "actions",
@@ -241,6 +306,7 @@ user_notes = _table(
     "account_id workspace user_name name",
     *_required(Text, "account_id workspace user_name name"),
     *_required(LargeBinary, "body"),
+    _index("notes_of_user", "account_id user_name"),
 )
 artifacts = _table(
     "artifacts",
@@ -249,8 +315,17 @@ artifacts = _table(
     *_required(BigInteger, "size_bytes"),
     *_optional(Time, "sweep_time"),
     CheckConstraint("state IN ('reserved', 'ready', 'expired', 'deleted', 'abandoned')"),
+    *_required(Text, "name text_id problem", "''"),
+    *_required(Integer, "pages", "0"),
+    *_required(BigInteger, "text_bytes", "0"),
     _index("artifacts_to_sweep", "sweep_time", "sweep_time IS NOT NULL"),
     _index("artifacts_of_session", "root_session_id"),
+)
+artifact_shares = _table(
+    "artifact_shares",
+    "root_session_id artifact_id",
+    *_required(Text, "root_session_id artifact_id"),
+    _index("shares_of_artifact", "artifact_id"),
 )
 
 model_calls = _table(

@@ -75,9 +75,9 @@ _LOCK_TURN = Statement(
 )
 _LOCK_SESSION = Statement(SESSION_ROWS.add_columns(*SESSION.columns, _now).where(_OF_ACCOUNT))
 _PEEK_SESSION = Statement(
-    sa.select(*SESSION.columns, _s.agent, _now).where(
-        _s.id == sa.bindparam("session_id"), _OF_ACCOUNT
-    )
+    sa.select(*SESSION.columns, *sessions.AGENT, _now)
+    .select_from(sessions.WITH_AGENT)
+    .where(_s.id == sa.bindparam("session_id"), _OF_ACCOUNT)
 )
 
 
@@ -111,5 +111,9 @@ async def peek_session(reader: Reader, session_id: str, account_id: str) -> Snap
     row = await reader.fetchrow(*_PEEK_SESSION(session_id=session_id, account_id=account_id))
     if row is None or row["sessions_delete_time"]:
         raise NotFound("session", session_id)
-    facts = {Read(sessions.read_agent, (session_id,)): row["agent"]}
+    facts = {
+        Read(sessions.read_agent, (session_id,)): sessions.SessionAgent(
+            row["agent"], row["version"]
+        )
+    }
     return Snapshot(row["now"], SESSION.load(row), facts=facts)

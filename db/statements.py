@@ -85,6 +85,11 @@ def _insert(table: sa.Table, names: tuple[str, ...], key: tuple[str, ...] = ()) 
 
 
 @cache
+def _insert_if_missing(table: sa.Table, names: tuple[str, ...]) -> sa.Insert:
+    return insert_into(table, names).on_conflict_do_nothing()
+
+
+@cache
 def _update(table: sa.Table, names: tuple[str, ...]) -> sa.Update:
     values = {name: parameter(table.c[name]) for name in names}
     return sa.update(table).where(*_matching(table, ["id"])).values(values)
@@ -97,6 +102,10 @@ def _delete(table: sa.Table, names: tuple[str, ...]) -> sa.Delete:
 
 def insert(table: sa.Table, /, **values: object) -> Write:
     return Write(_insert(table, tuple(values)), **values)
+
+
+def insert_if_missing(table: sa.Table, /, **values: object) -> Write:
+    return Write(_insert_if_missing(table, tuple(values)), **values)
 
 
 def upsert(table: sa.Table, key: Mapping[str, object], /, **values: object) -> Write:

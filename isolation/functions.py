@@ -8,11 +8,11 @@ from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
-from ..contracts.history import Image, Text
+from ..contracts.history import Content
 from ..rules.function_results import MAX_YIELDED, drained, result_content
 
 
-async def run_function(call: partial[Any], threads: Executor | None = None) -> list[Text | Image]:
+async def run_function(call: partial[Any], threads: Executor | None = None) -> list[Content]:
     """Raises only what the function raises. A plain function runs in a thread, so it may block."""
 
     async def in_thread(function: Callable[..., Any], argument: object) -> Any:
@@ -29,7 +29,7 @@ async def run_function(call: partial[Any], threads: Executor | None = None) -> l
     if isinstance(value, str):
         return result_content(value)
     # Writing out a large value would hold up the event loop.
-    content: list[Text | Image] = await in_thread(result_content, value)
+    content: list[Content] = await in_thread(result_content, value)
     return content
 
 

@@ -72,6 +72,8 @@ _QUERIES = {
                     UNION ALL SELECT id, account_id, session_id FROM turns
                     UNION ALL SELECT id, account_id, session_id FROM actions
                     UNION ALL SELECT id, account_id, root_session_id FROM artifacts
+                    UNION ALL SELECT id, account_id, s.root_session_id
+                        FROM artifacts JOIN artifact_shares s ON artifact_id = id
                     UNION ALL SELECT id, account_id, session_id FROM model_calls
                 ) AS t JOIN sessions s ON s.id = t.session_id) AS owned
             WHERE account_id <> owner

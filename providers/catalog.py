@@ -115,6 +115,12 @@ class Catalog:
             extra_body=settings.extra_body,
             profile=settings.profile or (OpenModelProfile() if template else None),
             template=template,
+            pdfs=not template
+            and (
+                _takes_pdfs(settings, provider, upstream)
+                if settings.pdfs is None
+                else settings.pdfs
+            ),
         )
         _check_provider_tools(model, provider)
         return model
@@ -192,3 +198,9 @@ def _samples(provider: ProviderConfig, upstream: str) -> bool:
     if urlsplit(provider.base_url).hostname == "api.openai.com":
         return not families.may_reason(upstream)
     return provider.api != "anthropic" and not families.is_openai_reasoner(upstream)
+
+
+def _takes_pdfs(settings: ModelConfig, provider: ProviderConfig, upstream: str) -> bool:
+    # Anthropic's own stand-in for Chat Completions ignores files, and gateways differ.
+    has_files = provider.api != "openai-chat" or dialect_of(provider) in ("openai", "openrouter")
+    return settings.images and has_files and families.reads_pdfs(upstream)

@@ -115,3 +115,19 @@ def claude(upstream: str) -> Claude:
         return Claude("adaptive", every, off="between_tools")
     can_stop = line == "haiku" or (version < (5, 5) and line in ("opus", "sonnet"))
     return Claude("adaptive", every, off="disabled" if can_stop else "")
+
+
+def can_force_claude(upstream: str) -> bool:
+    """The newest models answer a `tool_choice` of `any` or `tool` with a 400."""
+    if not (named := _CLAUDE.search(upstream.lower())):
+        return True
+    version = (int(named[2]), int(named[3] or 0))
+    return version < ((5, 1) if named[1] in ("fable", "mythos") else (5, 5))
+
+
+def reads_pdfs(upstream: str) -> bool:
+    """Another model's server may drop a PDF without a word, so its name has to vouch for it."""
+    is_openais = re.match(
+        r"(ft:)?(gpt-(4o|4\.\d|[5-9])|o[134](?!-mini)|o4-mini)", _own_name(upstream)
+    )
+    return bool(is_openais or _CLAUDE.search(upstream.lower()))

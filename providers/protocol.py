@@ -69,8 +69,15 @@ def merged(body: Json, extra: Json) -> Json:
     }
 
 
+def openai_tool_choice(request: ModelRequest, named: Json) -> Json | str | None:
+    """`named` is the protocol's form for a choice of one tool."""
+    if request.tools_off:
+        return "none"
+    return named if request.forced_tool not in ("", "required") else request.forced_tool
+
+
 def only_text(parts: Sequence[Part]) -> str | None:
-    """The parts as one text, unless there are images among them."""
+    """The parts as one text, unless there are images or PDFs among them."""
     texts = [part.text for part in parts if isinstance(part, Text)]
     return "\n\n".join(texts) if len(texts) == len(parts) else None
 

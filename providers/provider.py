@@ -11,7 +11,7 @@ from ..contracts import limits
 from ..contracts.config import ProviderConfig
 from ..contracts.history import Step
 from ..contracts.models import Delta, Finish, Model, ModelRequest, ProviderFailure, Reply
-from . import failures
+from . import failures, families
 from .concessions import Concessions
 from .dialects import dialect_of
 from .exchange import PROTOCOLS, BrokenConnection, Exchange, headers_for
@@ -44,6 +44,15 @@ class Provider:
     @property
     def moves_tool_images(self) -> bool:
         return self.config.api == "openai-chat"
+
+    def can_force(self, model: Model, choice: str) -> bool:
+        """Whether a request can make the model call a tool. `choice` is `required`, or its name."""
+        dialect = dialect_of(self.config)
+        if self.config.api == "openai-completions" or dialect == "ollama":
+            return False
+        if dialect == "llama.cpp":
+            return choice == "required"
+        return model.upstream != "deepseek-reasoner" and families.can_force_claude(model.upstream)
 
     @property
     def truncates_silently(self) -> bool:

@@ -3,7 +3,7 @@
 A stored item that the provider keeps rejecting would end every later turn. So a rejected request
 is sent again with more caution:
 
-1. Without opaque reasoning and images, and with neighbouring user messages joined.
+1. Without opaque reasoning and images, with PDFs as text, and with neighbouring user messages joined.
 
 If an earlier turn went unanswered too, the fault may be in what is stored, so also:
 
@@ -19,14 +19,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from ..contracts.history import Artifact, Compaction, Entry, Step, ToolOutput, UserMessage
+from ..contracts.history import Artifact, Compaction, Entry, Item, Step, ToolOutput, UserMessage
 from ..contracts.progress import ContextState, Retries, Search
-from .sizes import images_in
+from .sizes import artifacts_in
 
 _MOST_CAUTION = 4
 # Enough to narrow one bad item down to a sixty-fourth of the history.
 _MOST_PROBES = 12
 PROBE_OUTPUT_TOKENS = 256
+
+
+def _has_media(item: Item) -> bool:
+    return any(artifact.is_image or artifact.pages for artifact in artifacts_in(item))
 
 
 def _suspects(caution: int, entries: Sequence[Entry], turn_id: str) -> set[int]:
@@ -67,7 +71,7 @@ def is_probe(state: ContextState, retries: Retries, entries: Sequence[Entry]) ->
     if retries.search:
         return bool(retries.search.untried)
     if retries.caution == 1:
-        return any(images_in(e.item) for e in entries if e.position >= state.plain_before)
+        return any(_has_media(e.item) for e in entries if e.position >= state.plain_before)
     return retries.caution > 1
 
 
@@ -116,7 +120,7 @@ def _has_extras(entries: Sequence[Entry], plain_before: int) -> bool:
         and not any(isinstance(entry.item, Step | ToolOutput) for entry in (earlier, later))
         for earlier, later in pairwise(entries)
     )
-    return has_opaque or has_neighbours or any(map(images_in, items))
+    return has_opaque or has_neighbours or any(map(_has_media, items))
 
 
 def more_caution(

@@ -1,7 +1,7 @@
 """What compaction keeps, and what the summary is written from."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from ..contracts.errors import FailureCode
@@ -19,9 +19,10 @@ from ..contracts.models import Finish, Reply
 from ..contracts.progress import ContextState
 from ..contracts.text import head_and_tail
 from ..contracts.turns import End
+from .files import label
 from .pricing import BYTES_PER_TOKEN
 from .prompts import blanked
-from .sizes import Size, estimate_tokens
+from .sizes import NO_FILES, FileSizes, Size, estimate_tokens
 
 # Shares of the room for items. Together they leave about half of it free.
 RECENT_SHARE = 0.2
@@ -63,6 +64,7 @@ class Fullness:
     fixed: int
     max_images: int
     output_cap: int
+    files: FileSizes = field(default_factory=dict)
 
     @property
     def is_full(self) -> bool:
@@ -116,11 +118,19 @@ def unanswered(entries: Sequence[Entry], turn_id: str) -> list[Entry]:
 def can_help(entries: Sequence[Entry], turn_id: str, fullness: Fullness) -> bool:
     """Not if there is nothing but unanswered input, or if that alone is too large."""
     required, room = unanswered(entries, turn_id), fullness.window - fullness.fixed
-    return len(required) < len(entries) and estimate_tokens(required, fullness.max_images) < room
+    return (
+        len(required) < len(entries)
+        and estimate_tokens(required, fullness.max_images, fullness.files) < room
+    )
 
 
 def split_context(
-    entries: Sequence[Entry], turn_id: str, room: int, max_images: int, density: float = 1
+    entries: Sequence[Entry],
+    turn_id: str,
+    room: int,
+    max_images: int,
+    density: float = 1,
+    files: FileSizes = NO_FILES,
 ) -> Split:
     """Keep unanswered input, then the recent units and newest user messages that fit.
 
@@ -129,7 +139,7 @@ def split_context(
     units = _units(entries)
     required = unanswered(entries, turn_id)
     kept = {entry.position for entry in required}
-    room = max(room - estimate_tokens(required, max_images), 0)
+    room = max(room - estimate_tokens(required, max_images, files), 0)
     summary_tokens = max(int(room * SUMMARY_SHARE), 64)
     room = int(room / max(density, 1))
     recent, for_users = room * RECENT_SHARE, room * USER_SHARE
@@ -140,7 +150,7 @@ def split_context(
         first = unit[0]
         if first.position in kept or isinstance(first.item, Compaction):
             continue
-        size = estimate_tokens(unit, max_images)
+        size = estimate_tokens(unit, max_images, files)
         # The model has not yet seen the last step's results, so they may take more.
         fits = size <= recent or (unit is units[-1] and size <= room / 2)
         recent = recent - size if fits else -1
@@ -159,7 +169,12 @@ def split_context(
 
 
 def _said(parts: Sequence[Part]) -> str:
-    return "\n".join(p.text if isinstance(p, Text) else f"[artifact {p.id}]" for p in parts)
+    def said(part: Part) -> str:
+        if isinstance(part, Text):
+            return part.text
+        return f"[{label(part)}]" if part.is_file else f"[artifact {part.id}]"
+
+    return "\n".join(map(said, parts))
 
 
 def _lines(unit: Unit, withheld: Container[int]) -> str:

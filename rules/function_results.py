@@ -17,7 +17,7 @@ from typing import Any
 from pydantic import BaseModel, RootModel
 from pydantic_core import to_jsonable_python
 
-from ..contracts.history import Image, Text
+from ..contracts.history import Content, File, Image, Text
 from ..contracts.text import well_formed
 
 # A generator may never end.
@@ -34,23 +34,32 @@ def drained(source: Iterator[object]) -> list[object]:
     return items
 
 
-def result_content(value: object) -> list[Text | Image]:
-    """Text stays as it is, images are images, and anything else is sent as JSON."""
-    if isinstance(value, list | tuple) and any(isinstance(item, Image) for item in value):
+def result_content(value: object) -> list[Content]:
+    """Text stays as it is, so do images and files, and anything else is sent as JSON."""
+    if isinstance(value, list | tuple) and any(isinstance(item, Image | File) for item in value):
         return [part for item in value for part in _content(item)]
     return _content(value)
 
 
-def _content(value: object) -> list[Text | Image]:
+def _content(value: object) -> list[Content]:
     if isinstance(value, Image) and isinstance(value.data, _BYTES):
         return [Image(bytes(value.data))]
+    if isinstance(value, File):
+        return [_file(value)]
     if isinstance(value, str):
         # `str(value)` would give the name of an enum's member.
         return [Text(well_formed(str.__str__(value)))]
     if isinstance(value, _BYTES):
         return [Text(_decoded(value))]
     writer = _JsonWriter()
-    return [Text(well_formed(writer.write(value))), *writer.images]
+    return [Text(well_formed(writer.write(value))), *writer.attachments]
+
+
+def _file(given: File) -> File:
+    """Nothing checks a dataclass's fields, and a tool may well give text or a path."""
+    data: object = given.data
+    content = bytes(data) if isinstance(data, _BYTES) else well_formed(str(data)).encode()
+    return File(content, well_formed(str(given.name)))
 
 
 def _decoded(data: bytes | bytearray | memoryview) -> str:
@@ -60,7 +69,7 @@ def _decoded(data: bytes | bytearray | memoryview) -> str:
 class _JsonWriter:
     def __init__(self) -> None:
         # Each leaves a numbered mark in the JSON, and follows it as a part of its own.
-        self.images: list[Image] = []
+        self.attachments: list[Image | File] = []
         self._ancestors: set[int] = set()
 
     def write(self, value: object) -> str:
@@ -94,8 +103,11 @@ class _JsonWriter:
             case UserString():
                 return _quoted(value.data)
             case Image(data=bytes() | bytearray() | memoryview()):
-                self.images.append(Image(bytes(value.data)))
-                return _quoted(f"[image {len(self.images)}]")
+                self.attachments.append(Image(bytes(value.data)))
+                return _quoted(f"[image {sum(isinstance(a, Image) for a in self.attachments)}]")
+            case File():
+                self.attachments.append(file := _file(value))
+                return _quoted(f"[file {file.name}]")
             case Mapping():
                 return self._object(list(value.items()))
             case Iterator() | range():

@@ -1,9 +1,9 @@
 """Which images a request carries."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..contracts.config import ContextConfig
-from ..contracts.history import Artifact, Entry, Step
+from ..contracts.history import Artifact, Entry, Item, Step
 from .sizes import images_in
 
 
@@ -12,8 +12,13 @@ def usual_count(config: ContextConfig, provider_max: int) -> int:
     return min(config.images_kept + config.images_batch - 1, provider_max)
 
 
-def newest(entries: Sequence[Entry], config: ContextConfig, provider_max: int) -> list[Artifact]:
-    """The images that are not evicted, oldest first. None is evicted before it has been shown.
+def newest(
+    entries: Sequence[Entry],
+    config: ContextConfig,
+    provider_max: int,
+    found_in: Callable[[Item], list[Artifact]] = images_in,
+) -> list[Artifact]:
+    """The images, or files, that are not evicted, oldest first. None is evicted before it has been shown.
 
     The cut moves a batch at a time, so that the prompt's prefix is stable in between.
     """
@@ -22,6 +27,6 @@ def newest(entries: Sequence[Entry], config: ContextConfig, provider_max: int) -
     for entry in entries:
         if isinstance(entry.item, Step):
             shown = len(images)
-        images += images_in(entry.item)
+        images += found_in(entry.item)
     batches = max(len(images) - config.images_kept, 0) // config.images_batch
     return images[max(min(batches * config.images_batch, shown), len(images) - provider_max) :]

@@ -43,6 +43,13 @@ class TakeInput:
 
 
 @dataclass(frozen=True, slots=True)
+class CheckInput:
+    """Input that the `before_turn` hooks must see before it is taken."""
+
+    input_id: str
+
+
+@dataclass(frozen=True, slots=True)
 class Compact:
     trigger: Trigger
 
@@ -53,7 +60,7 @@ class CallModel:
 
 
 # Work needs the outside world. The other moves are made in the commit that leads to them.
-Work = RunTools | Compact | CallModel
+Work = CheckInput | RunTools | Compact | CallModel
 Move = Work | EndWaits | TakeInput | Wait | End
 
 
@@ -69,7 +76,8 @@ def next_move(progress: Progress, now: datetime) -> Move:
     if calls:
         return _wait_for(calls)
     if inputs := _takeable(progress):
-        return TakeInput(inputs)
+        unchecked = [p for p in inputs if progress.inbox.is_screened and not p.is_checked]
+        return CheckInput(unchecked[0].id) if unchecked else TakeInput(inputs)
     if progress.backoff and progress.backoff.until > now:
         return progress.backoff
     if trigger := progress.compacting.trigger:

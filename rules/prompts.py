@@ -20,9 +20,14 @@ from ..contracts.history import (
     UserMessage,
 )
 from ..contracts.models import PromptItem
-from .sizes import images_in
+from . import files
+from .sizes import files_in, images_in
 
 SUMMARY_HEADING = "[Earlier parts of this conversation were compacted. A summary follows.]"
+# Vendors want a user to speak first, but an imported conversation may open with a greeting.
+OPENING = "[The conversation begins.]"
+# In `View.images`, of a file that is sent as its text.
+AS_TEXT = "text"
 REJECTED = "[Content left out: the model's provider rejected it.]"
 
 
@@ -39,7 +44,7 @@ class View:
     moves_tool_images: bool = False
     plain_before: int = 0
     withheld: tuple[int, ...] = ()
-    # Why each image that is not sent is withheld; "" if it is sent. Others have been evicted.
+    # Why each image or file is withheld; "" or AS_TEXT if it is sent. Others have been evicted.
     images: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -65,24 +70,42 @@ def checksum(text: str, start: int = 0) -> int:
     return zlib.crc32(text.encode(), start)
 
 
-def build(entries: Sequence[Entry], view: View) -> tuple[list[PromptItem], int]:
-    """The prompt's items, and a checksum of the prompt."""
+def build(
+    entries: Sequence[Entry], view: View, texts: Mapping[str, str] | None = None
+) -> tuple[list[PromptItem], int]:
+    """The prompt's items, and a checksum of the prompt. `texts` are of the files that go as text."""
     items: list[PromptItem] = []
     moved: list[Part] = []
     wire_ids: dict[str, str] = {}
     prefix = view.base
+    if entries and isinstance(entries[0].item, Step):
+        items.append(UserMessage((Text(OPENING),)))
 
-    def shown(part: Part, move: bool) -> Part:
-        if isinstance(part, Text):
-            return part
-        if not part.is_image:
-            return Text(f"[Artifact {part.id}]")
-        if reason := view.images.get(part.id, "evicted"):
-            return Text(f"[Image {part.id} is not shown: {part.unavailable_reason or reason}]")
+    def shown_file(file: Artifact, move: bool) -> list[Part]:
+        route, label = view.images.get(file.id, "evicted"), files.label(file)
+        if route == AS_TEXT:
+            text = (texts or {}).get(file.id, "[its text]")
+            return [Text(f"[{label}]\n{text}\n[End of the file]")]
+        if route:
+            return [Text(files.without_content(file, route))]
         if not move:
-            return part
+            return [Text(f"[{label}]"), file]
+        moved.extend((Text(f"[{label}]"), file))
+        return [Text(f"[{label} follows]")]
+
+    def shown(part: Part, move: bool) -> list[Part]:
+        if isinstance(part, Text):
+            return [part]
+        if part.is_file:
+            return shown_file(part, move)
+        if part.is_stored_output:
+            return [Text(f"[Artifact {part.id}]")]
+        if reason := view.images.get(part.id, "evicted"):
+            return [Text(f"[Image {part.id} is not shown: {part.unavailable_reason or reason}]")]
+        if not move:
+            return [part]
         moved.extend((Text(f"[Image {part.id}]"), part))
-        return Text(f"[Image {part.id} follows]")
+        return [Text(f"[Image {part.id} follows]")]
 
     def flush_moved() -> None:
         if moved:
@@ -101,7 +124,7 @@ def build(entries: Sequence[Entry], view: View) -> tuple[list[PromptItem], int]:
                 blocks = item.blocks if replays else _neutral(item.blocks)
                 if any(isinstance(block, Artifact) for block in blocks):
                     blocks = tuple(
-                        Message(b.id, _text(shown(b, True))) if isinstance(b, Artifact) else b
+                        Message(b.id, _text(shown(b, True)[0])) if isinstance(b, Artifact) else b
                         for b in blocks
                     )
                 wire_ids = {b.id: b.wire_id for b in blocks if isinstance(b, Call)}
@@ -109,7 +132,7 @@ def build(entries: Sequence[Entry], view: View) -> tuple[list[PromptItem], int]:
                 prefix = checksum(str(replays), prefix)
             case ToolOutput() | UserMessage():
                 move = isinstance(item, ToolOutput) and view.moves_tool_images
-                parts = tuple(shown(part, move) for part in item.parts)
+                parts = tuple(each for part in item.parts for each in shown(part, move))
                 if isinstance(item, ToolOutput):
                     items.append(ToolOutput(wire_ids[item.call_id], parts, item.is_error))
                 else:
@@ -120,7 +143,7 @@ def build(entries: Sequence[Entry], view: View) -> tuple[list[PromptItem], int]:
                 items.append(UserMessage((Text(f"{SUMMARY_HEADING}\n{summary}"),)))
         if entry.position < view.plain_before:
             _join_user_messages(items)
-        routes = [view.images.get(image.id) for image in images_in(item)]
+        routes = [view.images.get(image.id) for image in (*images_in(item), *files_in(item))]
         prefix = checksum(f"{entry.position}{is_withheld}{routes}", prefix)
     flush_moved()
     return items, prefix

@@ -8,7 +8,7 @@ from ..contracts.history import Artifact, Block, Call, Guidance, Message, Phase,
 from ..contracts.models import Finish, Reply
 from ..contracts.money import Report
 from ..contracts.progress import Losses, Progress, Retries, Steps, SummaryTries
-from ..contracts.turns import End, StopReason
+from ..contracts.turns import End, StopReason, TurnTerms
 
 MAX_REPAIRS = 2
 MAX_CONTINUATIONS = 2
@@ -42,6 +42,19 @@ class Situation:
     misfit: Misfit | None = None
     context_is_full: bool = False
     is_delegate: bool = False
+    # The request offered no tool, which not every server heeds.
+    tools_off: bool = False
+
+
+def tool_choice(terms: TurnTerms, steps: Steps) -> str:
+    """For the next step: `none`, `required`, a tool's name, or empty if the model is free."""
+    return "none" if steps.wrapping_up else "" if steps.count else terms.tool_choice
+
+
+def ask_for_tool(choice: str) -> str:
+    """For a model that cannot be forced."""
+    which = "one of your tools" if choice == "required" else f"the tool {choice}"
+    return f"You must call {which} now, before you answer."
 
 
 def conclude(progress: Progress, reply: Reply, situation: Situation) -> Conclusion:
@@ -58,7 +71,7 @@ def conclude(progress: Progress, reply: Reply, situation: Situation) -> Conclusi
         backoff=None,
     )
     blocks = reply.blocks
-    if steps.wrapping_up or reply.finish is Finish.REFUSAL:
+    if steps.wrapping_up or situation.tools_off or reply.finish is Finish.REFUSAL:
         blocks = tuple(block for block in blocks if not isinstance(block, Call))
     is_paused = reply.finish is Finish.PAUSE and not steps.wrapping_up
     if is_paused or any(isinstance(block, Call) for block in blocks):

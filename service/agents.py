@@ -26,7 +26,7 @@ def check_session(labels: Mapping[str, str], muted_notes: Sequence[str]) -> None
         checks.name(f"labels[{key}]", value)
     checks.at_most("muted_notes", muted_notes, limits.NOTES)
     for note in muted_notes:
-        checks.name("muted_notes", note, 400)
+        checks.name("muted_notes", note, checks.NOTE_NAME_BYTES)
 
 
 async def check_schemas(texts: Mapping[str, str]) -> None:
@@ -64,6 +64,21 @@ def _check_size(agent: pb.Agent) -> None:
 def check_access(runtime: Runtime, access: Access, agent: pb.Agent) -> None:
     if denial := access.first_denial(runtime.config, runtime.catalog.default, agent):
         raise Denied(denial)
+
+
+def check_tool_choice(runtime: Runtime, agent: pb.Agent, choice: str) -> None:
+    """An MCP server's tools are known only once the turn has asked it."""
+    config = runtime.config
+    refs = [ref.name for ref in agent.tools if ref.policy != pb.TOOL_POLICY_DENY]
+    names = [name for name in refs if name in config.tools or name in builtins.NAMES]
+    names += [tool.name for tool in agent.caller_tools if tool.policy != pb.TOOL_POLICY_DENY]
+    names += ["delegate"] * bool(agent.sub_agents)
+    choices = dict.fromkeys(["auto", "none", *["required"] * bool(refs or names), *names])
+    may_be_a_servers = SAFE_NAME.fullmatch(choice) and any(name in config.mcp for name in refs)
+    if choice not in choices and not may_be_a_servers:
+        raise Invalid(
+            "tool_choice", f"must be one of {', '.join(choices)}, for this session's agent"
+        )
 
 
 def check_agent(runtime: Runtime, access: Access, agent: pb.Agent) -> None:

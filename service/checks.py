@@ -12,7 +12,9 @@ from ..contracts.text import byte_size
 
 # Of a request's own string fields, these are not names.
 _LONGER = {"reason": limits.REASON_BYTES, "page_token": 8 * limits.KIB, "cursor": limits.KIB}
-_FREE_TEXT = ("answer", "output_schema_json")
+# A hundred characters.
+NOTE_NAME_BYTES = 400
+_FREE_TEXT = ("answer", "output_schema_json", "text")
 
 
 def name(field: str, value: str, most: int = limits.NAME_BYTES) -> None:
@@ -28,7 +30,12 @@ def plain_fields(request: Message) -> None:
         if field.is_repeated:
             continue
         if field.type == FieldDescriptor.TYPE_STRING and field.name not in _FREE_TEXT:
-            name(field.name, value, _LONGER.get(field.name, limits.NAME_BYTES))
+            most = _LONGER.get(field.name, limits.NAME_BYTES)
+            name(
+                field.name,
+                value,
+                NOTE_NAME_BYTES if field.full_name.endswith("NoteRequest.name") else most,
+            )
         elif field.enum_type and value not in field.enum_type.values_by_number:
             raise Invalid(field.name, f"{value} is not a {field.enum_type.name}")
 

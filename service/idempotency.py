@@ -1,15 +1,18 @@
 """Serving a request once, however often it is sent."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from google.protobuf.message import Message
 
+from ..contracts.errors import Refusal
 from ..db.queries.requests import RequestKey, Result, recall, remember
 from ..db.snapshots import Snapshot, lock_session, peek_session
 from ..turns.drafts import TreeDraft
 from ..turns.writer import Writer
+
+Decision = Callable[[TreeDraft], Result | None]
 
 
 def digest_of(message: Message) -> bytes:
@@ -24,7 +27,7 @@ def request_key(account_id: str, request_id: str, request: Message) -> RequestKe
 async def once(
     writer: Writer,
     key: RequestKey,
-    decision: Callable[[TreeDraft], Result | None],
+    decision: Decision,
     session_id: str | None = None,
 ) -> Result:
     """Commit the decision, unless this request has been served: then give that result.
@@ -50,3 +53,16 @@ async def once(
         if (earlier := await recall(pool, key)) is None:
             raise
         return earlier
+
+
+async def once_checked(
+    writer: Writer, key: RequestKey, checking: Awaitable[Decision], session_id: str | None = None
+) -> Result:
+    """A repeat gets its first result, even if the same request would now be refused."""
+    try:
+        decision = await checking
+    except Refusal:
+        if (earlier := await recall(writer.database.pool, key)) is None:
+            raise
+        return earlier
+    return await once(writer, key, decision, session_id)

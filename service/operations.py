@@ -16,9 +16,12 @@ from .access import Authenticator, Caller
 from .actions import Actions
 from .admin import Admin
 from .billing import Billing
+from .finding import Finding
 from .paging import Page
 from .sessions import Sessions
+from .stored_agents import StoredAgents
 from .turns import Turns
+from .users import Users
 from .watching import Encode, Watching
 
 
@@ -58,7 +61,7 @@ class Operation:
 
 def operations(node: Node, authenticator: Authenticator) -> dict[str, Operation]:
     """By the names of their RPCs."""
-    groups = (Sessions, Turns, Actions, Watching, Billing, Admin)
+    groups = (Sessions, Turns, Finding, StoredAgents, Users, Actions, Watching, Billing, Admin)
     owners = [group(node, authenticator) for group in groups]
     found = {}
     for module in (turn_service_pb2, billing_service_pb2, admin_service_pb2):

@@ -1,5 +1,7 @@
 """Sessions, and what is stored of them."""
 
+from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 
 from google.protobuf.field_mask_pb2 import FieldMask
@@ -8,66 +10,122 @@ from google.protobuf.message import Message
 from ..artifacts import store
 from ..artifacts.bucket import StorageUnavailable, key_of
 from ..contracts import limits, messages, pb
-from ..contracts.errors import Invalid, NotFound, Refusal, Unavailable, WrongState
+from ..contracts.errors import Invalid, NotFound, Unavailable, WrongState
 from ..contracts.history import Guidance
+from ..contracts.ids import new_id
 from ..db.queries import retention
-from ..db.queries.artifacts import find_artifact
+from ..db.queries.agents import get_agent
+from ..db.queries.artifacts import adopt, find_artifact
 from ..db.queries.events import log_bounds
-from ..db.queries.history import read_history
-from ..db.queries.requests import recall
-from ..db.queries.sessions import get_session, list_sessions
+from ..db.queries.history import read_backwards, read_history
+from ..db.queries.requests import Result, recall
+from ..db.queries.sessions import get_session
 from ..rules import pricing
+from ..rules.agent_names import AgentName
 from ..rules.terms import marked_up
-from ..turns import sessions
-from . import checks
+from ..turns import forks, sessions
+from ..turns.drafts import TreeDraft
+from . import checks, imports
 from .access import Caller
 from .agents import check_agent, check_schemas_of, check_session
 from .handlers import Handlers
-from .idempotency import once, request_key
+from .idempotency import Decision, once_checked, request_key
 from .paging import Page, Paging
 
-_UPDATABLE = ("agent", "title", "labels", "muted_notes")
+_UPDATABLE = ("agent", "agent_name", "title", "labels", "muted_notes")
+_WithAgent = pb.CreateSessionRequest | pb.ForkSessionRequest | pb.UpdateSessionRequest
 
 
 class Sessions(Handlers):
+    async def _agent_of(self, request: _WithAgent, caller: Caller) -> pb.Agent:
+        """The one that the request gives or names. Only its schemas have been checked."""
+        if not request.agent_name:
+            await check_schemas_of(request.agent)
+            return request.agent
+        if request.agent.ByteSize():
+            raise Invalid(
+                "agent_name", "cannot go with `agent`; put its settings in the stored agent"
+            )
+        return (
+            await get_agent(self.pool, caller.account_id, AgentName.parse(request.agent_name))
+        ).agent
+
     async def create_session(self, request: pb.CreateSessionRequest, caller: Caller) -> pb.Session:
         key = request_key(caller.account_id, request.request_id, request)
-        try:
-            check_agent(self.node.runtime, caller.own.access, request.agent)
-            check_session(request.labels, request.muted_notes)
-            checks.between("max_cost_micros", request.max_cost_micros, 0, limits.MICROS)
-            await check_schemas_of(request.agent)
-        except Refusal:
-            # A repeat gets its first result, even if the same request would now be refused.
-            if not (made := await recall(self.pool, key)):
-                raise
-        else:
-            create = partial(sessions.create, account_id=caller.account_id, new=request)
-            made = await once(self.writer, key, create)
+        # Nothing is uploaded for a repeat.
+        made = await recall(self.pool, key) if request.history else None
+        made = made or await once_checked(self.writer, key, self._creation(request, caller))
         return await get_session(self.pool, caller.account_id, made["session_id"])
+
+    async def _creation(self, request: pb.CreateSessionRequest, caller: Caller) -> Decision:
+        check_session(request.labels, request.muted_notes)
+        checks.between("max_cost_micros", request.max_cost_micros, 0, limits.MICROS)
+        agent = await self._agent_of(request, caller)
+        check_agent(self.node.runtime, caller.own.access, agent)
+        given = ("agent_name", "workspace", "user", "title", "labels", "muted_notes")
+        new = pb.Session(
+            id=new_id("ses"), agent=agent, **{name: getattr(request, name) for name in given}
+        )
+        store = replace(self.node.store(caller.account_id, new.id), is_for_new_session=True)
+        history = await imports.read_history(store, request.history)
+        ceiling = request.max_cost_micros if request.HasField("max_cost_micros") else None
+        kept_for = timedelta(seconds=self.node.config.retention.artifact_seconds)
+
+        def create(draft: TreeDraft) -> Result:
+            if history:
+                draft.write(adopt(new.id, kept_for))
+            return sessions.create(
+                draft,
+                caller.account_id,
+                new,
+                history,
+                wants_title=request.generate_title,
+                max_cost_micros=ceiling,
+            )
+
+        return create
+
+    async def fork_session(self, request: pb.ForkSessionRequest, caller: Caller) -> pb.Session:
+        checks.required(request, "session_id")
+        key = request_key(caller.account_id, request.request_id, request)
+        made = await once_checked(
+            self.writer, key, self._forking(request, caller), request.session_id
+        )
+        return await get_session(self.pool, caller.account_id, made["session_id"])
+
+    async def _forking(self, request: pb.ForkSessionRequest, caller: Caller) -> Decision:
+        check_session(request.labels, ())
+        agent = None
+        if request.HasField("agent") or request.agent_name:
+            check_agent(
+                self.node.runtime, caller.own.access, agent := await self._agent_of(request, caller)
+            )
+
+        def change(fork: pb.Session) -> None:
+            if agent is not None:
+                fork.agent.CopyFrom(agent)
+                fork.agent_name = request.agent_name
+            for name in ("title", "labels"):
+                if getattr(request, name):
+                    _replace(fork, request, name)
+
+        return lambda draft: forks.fork(
+            draft.session(request.session_id), request.before_turn_id, change
+        )
 
     async def get_session(self, request: pb.GetSessionRequest, caller: Caller) -> pb.Session:
         checks.required(request, "session_id")
         return await get_session(self.pool, caller.account_id, request.session_id)
 
-    async def list_sessions(
-        self, request: pb.ListSessionsRequest, caller: Caller
-    ) -> Page[pb.Session]:
-        paging = Paging(request, "sessions", "")
-        workspace = request.workspace if request.HasField("workspace") else None
-        found, has_next = await list_sessions(
-            self.pool, caller.account_id, workspace, paging.after, paging.size
-        )
-        return paging.page([(session.id, session) for session in found], has_next)
-
     async def update_session(self, request: pb.UpdateSessionRequest, caller: Caller) -> pb.Session:
         checks.required(request, "session_id")
-        await check_schemas_of(request.agent)
-        update = partial(sessions.update, change=partial(self._change, request, caller))
-        return await self.writer.change_session(request.session_id, update, caller.account_id)
+        change = partial(self._change, request, await self._agent_of(request, caller), caller)
+        update = partial(sessions.update, change=change)
+        await self.writer.change_session(request.session_id, update, caller.account_id)
+        return await get_session(self.pool, caller.account_id, request.session_id)
 
     def _change(
-        self, request: pb.UpdateSessionRequest, caller: Caller, session: pb.Session
+        self, request: pb.UpdateSessionRequest, agent: pb.Agent, caller: Caller, session: pb.Session
     ) -> None:
         given = [field.name for field, _ in request.ListFields() if field.name in _UPDATABLE]
         paths = dict.fromkeys(request.update_mask.paths or given)
@@ -80,6 +138,10 @@ class Sessions(Handlers):
             _replace(session, request, path)
         check_session(session.labels, session.muted_notes)
         if any(path.startswith("agent") for path in paths):
+            if "agent_name" in paths and request.agent_name:
+                session.agent.CopyFrom(agent)
+            else:
+                session.agent_name = ""
             check_agent(self.node.runtime, caller.own.access, session.agent)
 
     async def delete_session(self, request: pb.DeleteSessionRequest, caller: Caller) -> None:
@@ -96,11 +158,13 @@ class Sessions(Handlers):
         self, request: pb.ListHistoryRequest, caller: Caller
     ) -> Page[pb.HistoryItem]:
         checks.required(request, "session_id")
-        paging = Paging(request, f"history {request.session_id}", 0)
-        await log_bounds(self.pool, caller.account_id, request.session_id)
-        found, has_next = await read_history(
-            self.pool, request.session_id, paging.after, paging.size
-        )
+        session_id = request.session_id
+        if request.newest_first:
+            paging, read = Paging(request, f"history backwards {session_id}", 2**62), read_backwards
+        else:
+            paging, read = Paging(request, f"history {session_id}", 0), read_history
+        await log_bounds(self.pool, caller.account_id, session_id)
+        found, has_next = await read(self.pool, session_id, paging.after, paging.size)
         items, token = paging.page(
             [(e.position, messages.history_item(e)) for e in found], has_next
         )
@@ -140,6 +204,7 @@ class Sessions(Handlers):
                 context_window=model.context_window,
                 max_output_tokens=model.max_output_tokens,
                 images=model.images,
+                pdfs=model.pdfs,
                 rates={
                     m: pricing.plain(pricing.with_markup(rate, tariff)) for m, rate in rates.items()
                 },

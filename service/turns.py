@@ -1,5 +1,6 @@
 """Starting turns, and what callers do to them."""
 
+from dataclasses import replace
 from functools import partial
 
 from ..contracts import limits, pb
@@ -10,39 +11,47 @@ from ..contracts.turns import Priority, TurnTerms
 from ..db.queries.api_keys import Tenant
 from ..db.queries.events import log_bounds
 from ..db.queries.requests import recall
-from ..db.queries.turns import list_turns
 from ..process.runtime import Runtime
 from ..rules import pricing
 from ..rules.terms import terms_for
 from ..turns import control, views
 from . import checks, content
 from .access import Caller
-from .agents import check_access, check_schemas, model_choices
+from .agents import check_access, check_schemas, check_tool_choice, model_choices
 from .handlers import Handlers
 from .idempotency import once, request_key
-from .paging import Page, Paging
 
 _PRIORITIES: dict[int, Priority] = {pb.INPUT_PRIORITY_NOW: "now", pb.INPUT_PRIORITY_LATER: "later"}
 
 
 def _terms(
-    runtime: Runtime, tenant: Tenant, output_schema_json: str, agent: pb.Agent, wants_title: bool
+    runtime: Runtime,
+    tenant: Tenant,
+    request: pb.StartTurnRequest,
+    agent: pb.Agent,
+    wants_title: bool,
 ) -> TurnTerms:
     """What a turn of this agent would be accepted with now. Refuses one that could not run."""
     check_access(runtime, tenant.access, agent)
+    if request.tool_choice:
+        check_tool_choice(runtime, agent, request.tool_choice)
     title_model = (runtime.config.title_model or "") if wants_title else None
     if title_model and not tenant.access.allows_model(runtime.config, title_model):
         title_model = ""
     try:
         terms = terms_for(
-            agent, runtime.catalog.find, tenant.markup_percent, output_schema_json, title_model
+            agent,
+            runtime.catalog.find,
+            tenant.markup_percent,
+            request.output_schema_json,
+            title_model,
         )
     except LookupError as error:
         choices = model_choices(runtime, tenant.access)
         raise WrongState(f"the session's agent cannot run: {error}{choices}") from None
     if not tenant.has_funds and not pricing.is_free(terms.models[0].tariff):
         raise WrongState(f"account {tenant.account_id!r} has no credit to pay with")
-    return terms
+    return replace(terms, tool_choice="" if request.tool_choice == "auto" else request.tool_choice)
 
 
 class Turns(Handlers):
@@ -67,7 +76,7 @@ class Turns(Handlers):
                 _PRIORITIES.get(request.priority, "next"),
                 request.max_cost_micros if request.HasField("max_cost_micros") else None,
             )
-            terms = partial(_terms, self.node.runtime, caller.own, request.output_schema_json)
+            terms = partial(_terms, self.node.runtime, caller.own, request)
             most = self.node.config.limits.queued_turns
             started = await once(
                 self.writer,
@@ -83,7 +92,10 @@ class Turns(Handlers):
 
     async def compact_session(self, request: pb.CompactSessionRequest, caller: Caller) -> pb.Turn:
         checks.required(request, "session_id")
-        session_id, terms = request.session_id, partial(_terms, self.node.runtime, caller.own, "")
+        session_id, terms = (
+            request.session_id,
+            partial(_terms, self.node.runtime, caller.own, pb.StartTurnRequest()),
+        )
         asked = await once(
             self.writer,
             request_key(caller.account_id, request.request_id, request),
@@ -95,17 +107,6 @@ class Turns(Handlers):
     async def get_turn(self, request: pb.GetTurnRequest, caller: Caller) -> pb.Turn:
         checks.required(request, "turn_id")
         return await views.get_turn(self.pool, caller.account_id, request.turn_id)
-
-    async def list_turns(self, request: pb.ListTurnsRequest, caller: Caller) -> Page[pb.Turn]:
-        checks.required(request, "session_id")
-        paging, whose = (
-            Paging(request, f"turns {request.session_id}", 0),
-            (caller.account_id, request.session_id),
-        )
-        await log_bounds(self.pool, *whose)
-        rows, has_next = await list_turns(self.pool, *whose, paging.after, paging.size)
-        found = [(row.first_sequence, await views.with_actions(self.pool, row)) for row in rows]
-        return paging.page(found, has_next)
 
     async def cancel_turn(self, request: pb.CancelTurnRequest, caller: Caller) -> pb.Turn:
         checks.required(request, "turn_id")
@@ -131,6 +132,12 @@ def _check_start(request: pb.StartTurnRequest) -> None:
     if request.if_busy != pb.IF_BUSY_STEER:
         if request.priority:
             raise Invalid("priority", "needs IF_BUSY_STEER")
-    elif request.output_schema_json or request.HasField("max_cost_micros"):
-        field = "output_schema_json" if request.output_schema_json else "max_cost_micros"
-        raise Invalid(field, "cannot go with IF_BUSY_STEER, which may join a turn that has its own")
+        return
+    for field, value in request.ListFields():
+        if (
+            field.name in ("output_schema_json", "max_cost_micros", "tool_choice")
+            and value != "auto"
+        ):
+            raise Invalid(
+                field.name, "cannot go with IF_BUSY_STEER, which may join a turn that has its own"
+            )

@@ -8,6 +8,7 @@ from typing import Any
 from ..artifacts.store import Store, Unreadable
 from ..contracts import limits, pb
 from ..contracts.config import DAY, Config, ToolRules
+from ..contracts.errors import Invalid, OverLimit
 from ..contracts.history import Call, Text
 from ..contracts.models import Model, ToolSpec
 from ..contracts.text import byte_size
@@ -19,6 +20,7 @@ from ..rules.tools import pending_call, with_call
 from ..turns.actions import open_action
 from ..turns.delegation import delegate
 from ..turns.drafts import TurnDraft
+from ..turns.notes import write_note
 from ..turns.tool_calls import finish_call, make_wait
 from .context import ToolContext, ToolError
 from .tool import ExternalTool, InternalTool, Result
@@ -66,7 +68,7 @@ _FIXED = [
     ),
     _spec(
         "read_artifact",
-        "Read a page of a long tool output that was stored as an artifact.",
+        "Read a page of a long tool output or of a file, which is stored as an artifact.",
         {"artifact_id": _NAME},
         offset={"type": "integer", "minimum": 0, "description": "In bytes."},
     ),
@@ -148,12 +150,10 @@ class Builtins:
             raise ToolError("Several users have spoken in this turn, so it cannot change notes.")
         if name in muted:
             raise ToolError(f"The note {name!r} is muted in this session.")
-        if len(json.dumps(text, ensure_ascii=False).encode()) > limits.NOTE_BYTES:
-            raise ToolError(f"A note may have {limits.NOTE_BYTES} bytes at most.")
-        visible = turn.draft.read(notes.lock_names, notebook)
-        if text and sum(is_own and other != name for other, is_own in visible) >= limits.NOTES:
-            raise ToolError(f"There are already {limits.NOTES} notes. Delete or merge some.")
-        turn.draft.write(notes.put(notebook, name, text))
+        try:
+            visible = write_note(turn.draft, notebook, name, text)
+        except (Invalid, OverLimit) as refusal:
+            raise ToolError(str(refusal)) from None
         if not text and (name, False) in visible:
             raise ToolError("A shared note of this name remains. It is not this user's to delete.")
         finish_call(turn, call.id, "Saved." if text else "Deleted.")
@@ -196,14 +196,15 @@ class Builtins:
         artifact = await artifacts.find_artifact(
             store.database.pool, store.account_id, artifact_id, store.root_session_id
         )
-        if artifact is None or artifact.is_image:
-            raise ToolError(f"This session has no stored output {artifact_id!r}.")
-        if start >= artifact.size_bytes:
-            raise ToolError(f"The artifact has only {artifact.size_bytes} bytes.")
+        if artifact is None or not artifact.can_be_paged:
+            raise ToolError(f"This session has no stored output or readable file {artifact_id!r}.")
+        size = artifact.text_bytes if artifact.text_id else artifact.size_bytes
+        if start >= size:
+            raise ToolError(f"The artifact has only {size} bytes.")
         cap = tool_output_bytes(self.config.turns.tool_output_tokens, self.setup.terms.models[0])
         try:
             # A page with its footer stays under the cap that would store it again.
-            page = await store.read(artifact_id, start, cap - 100)
+            page = await store.read(artifact.text_id or artifact_id, start, cap - 100)
         except Unreadable as error:
             raise ToolError(
                 f"The artifact is {artifact.unavailable_reason or error.reason}."
@@ -212,5 +213,5 @@ class Builtins:
         skipped = len(page) - len(page.lstrip(bytes(range(0x80, 0xC0))))
         text = page.decode(errors="ignore")
         end = start + skipped + byte_size(text)
-        footer = f"Go on from offset {end}" if end < artifact.size_bytes else "That was the end"
-        return Result([Text(f"{text}\n[{footer}, of {artifact.size_bytes} bytes.]")])
+        footer = f"Go on from offset {end}" if end < size else "That was the end"
+        return Result([Text(f"{text}\n[{footer}, of {size} bytes.]")])

@@ -78,6 +78,12 @@ class Hooks:
     def __bool__(self) -> bool:
         return bool(self._hooks)
 
+    def have(self, moment: str) -> bool:
+        return any(
+            getattr(type(hook), moment) is not getattr(Hook, moment)
+            for hook in self._hooks.values()
+        )
+
     async def run(self, moment: str, *arguments: object, into: Verdicts | None = None) -> Verdicts:
         verdicts = into or Verdicts()
         for name, hook in self._hooks.items():
@@ -88,7 +94,7 @@ class Hooks:
                 if not is_own_fault(error):
                     raise
                 log.exception("a hook failed", hook=name, moment=moment)
-                if moment == "before_tool":
+                if moment in ("before_turn", "before_tool"):
                     verdicts.add(Deny(f"the guard {name} failed"))
         return verdicts
 
@@ -97,7 +103,7 @@ class Hooks:
         self, turn: TurnInfo, verdicts: Verdicts
     ) -> AsyncIterator[Callable[[str], None] | None]:
         """Yields what takes a stream's text. A cut or a stop ends the block early."""
-        if all(type(hook).on_stream is Hook.on_stream for hook in self._hooks.values()):
+        if not self.have("on_stream"):
             yield None
             return
         pieces: list[str] = []

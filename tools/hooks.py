@@ -44,7 +44,7 @@ class Cut:
 
 @dataclass(frozen=True, slots=True)
 class Deny:
-    """Refuse this tool call."""
+    """Refuse this tool call or input."""
 
     reason: str
 
@@ -57,6 +57,10 @@ class Ask:
 
 
 class Hook:
+    async def before_turn(self, turn: TurnInfo, input: pb.InputTaken) -> Guide | Deny | Stop | None:
+        """For each input, steering too, before a model sees it. If this raises or times out, it is denied."""
+        return None
+
     async def before_model(self, turn: TurnInfo) -> Guide | Stop | None:
         return None
 

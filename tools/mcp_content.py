@@ -10,8 +10,10 @@ import re
 from contextlib import suppress
 from email.message import Message
 from typing import Any
+from urllib.parse import unquote
 
-from ..contracts.history import Image, Text
+from ..artifacts.files import is_pdf
+from ..contracts.history import Content, File, Image, Text
 from ..contracts.text import one_line, well_formed
 from .tool import Result
 
@@ -51,7 +53,7 @@ def _input_wanted(requests: object) -> Text:
     )
 
 
-def _part(block: object) -> Text | Image:
+def _part(block: object) -> Content:
     match block:
         case (
             str(text)
@@ -61,10 +63,14 @@ def _part(block: object) -> Text | Image:
             return Text(well_formed(text))
         case {"type": "image" | "audio" as kind, "data": str(data), **rest}:
             # Images are told apart by their bytes later, so any image type does as a default.
-            return _binary(data, rest.get("mimeType") or f"{kind}/*", f"Content of type {kind}")
+            return _binary(
+                data, rest.get("mimeType") or f"{kind}/*", f"Content of type {kind}", kind
+            )
         case {"type": "resource", "resource": {"blob": str(data), **rest}}:
             media_type = rest.get("mimeType") or "application/octet-stream"
-            return _binary(data, media_type, f"Resource {one_line(str(rest.get('uri', '')))}")
+            uri = one_line(str(rest.get("uri", "")))
+            file_name = unquote(re.split(r"[?#]", uri)[0].rpartition("/")[2])
+            return _binary(data, media_type, f"Resource {uri}", file_name)
         case {"type": "resource_link", "uri": str(uri), **rest}:
             name = rest.get("title") or rest.get("name") or "link"
             kind = f" ({rest['mimeType']})" if rest.get("mimeType") else ""
@@ -73,13 +79,15 @@ def _part(block: object) -> Text | Image:
     return _json(block)
 
 
-def _binary(encoded: str, declared_type: object, label: str) -> Text | Image:
+def _binary(encoded: str, declared_type: object, label: str, name: str) -> Content:
     declared = one_line(str(declared_type), 200)
     media_type = declared.partition(";")[0].strip().lower()
     # Some servers wrap the lines, leave the padding out, or use the alphabet for URLs.
     digits = "".join(encoded.split())
     try:
         data = base64.b64decode(digits + "=" * (-len(digits) % 4), altchars="-_", validate=True)
+        if is_pdf(data):
+            return File(data, name)
         if _TEXT_TYPES.fullmatch(media_type):
             header = Message()
             header["Content-Type"] = declared
@@ -92,7 +100,7 @@ def _binary(encoded: str, declared_type: object, label: str) -> Text | Image:
     if b"\0" not in data and not media_type.startswith("audio/"):
         with suppress(UnicodeDecodeError):
             return Text(data.decode())
-    return Text(f"[{label} ({declared}, {len(data)} bytes) is not supported.]")
+    return File(data, name)
 
 
 def _is_repeated(structured: object, texts: list[str], blocks: list[object]) -> bool:

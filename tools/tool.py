@@ -11,7 +11,7 @@ from typing import Any
 
 from ..contracts.config import ToolRules
 from ..contracts.errors import SetupError
-from ..contracts.history import Call, Image, Text
+from ..contracts.history import Call, Content
 from ..contracts.models import ToolSpec
 from ..contracts.text import one_line
 from ..turns.drafts import TurnDraft
@@ -20,7 +20,7 @@ from .context import ToolContext
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    content: Sequence[Text | Image]
+    content: Sequence[Content]
     is_error: bool = False
 
 

@@ -67,6 +67,9 @@ class Toolbox:
             self.tools[name] = overflow.loader(name, self._loadable)
             self._always.append(self.tools[name].spec)
 
+    def is_loadable(self, name: str) -> bool:
+        return any(spec.name == name for spec in self._loadable)
+
     def offer(self, state: ContextState) -> tuple[list[ToolSpec], str]:
         """What the model is offered, and the same as JSON."""
         key = (state.has_stored_output, *state.loaded_tools)

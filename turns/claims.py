@@ -30,6 +30,8 @@ class Claimant:
     # Takes a place on the worker for the account's attempt, if there is one. A decision reads it
     # like a query, so it runs at most once, and only if the turn has work.
     has_room: Callable[[Connection, str], Awaitable[bool]]
+    # Its worker has `before_turn` hooks.
+    screens_input: bool = False
 
 
 def claim(turn: TurnDraft, claimant: Claimant) -> Work | None:
@@ -76,6 +78,8 @@ def _take(turn: TurnDraft, claimant: Claimant) -> Work | None:
     supersede(turn, "attempt_lost", "lost", keep_text=False)
     turn.move(State.RUNNING)
     turn.row = turn.row._replace(attempt_open=True, worker_id=claimant.worker_id)
+    # A delegate's task is no caller's input. It has passed `before_tool`.
+    turn.inbox = replace(turn.inbox, is_screened=claimant.screens_input and not row.parent_turn_id)
     mark_seen(turn)
     if ending := losses.ending(turn.losses, fault):
         end_attempt(turn, ending)

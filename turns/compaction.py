@@ -70,7 +70,12 @@ class Compactor:
         # The provider's count of the context over our estimate of it.
         self._density = fullness.size.tokens / (fullness.fixed + self._tokens(context))
         self._split = compaction.split_context(
-            context, turn.id, room - fullness.fixed, fullness.max_images, self._density
+            context,
+            turn.id,
+            room - fullness.fixed,
+            fullness.max_images,
+            self._density,
+            fullness.files,
         )
         self._can_shrink = compaction.can_help(context, turn.id, fullness)
         self.can_help = self._can_shrink and bool(self._split.dropped)
@@ -196,7 +201,7 @@ class Compactor:
             )
 
     def _tokens(self, entries: Sequence[Entry]) -> int:
-        return sizes.estimate_tokens(entries, self._fullness.max_images)
+        return sizes.estimate_tokens(entries, self._fullness.max_images, self._fullness.files)
 
     def _tokens_with(self, summary: str) -> int:
         return self._tokens([Entry(0, "", Compaction(summary, ())), *self._split.kept])

@@ -68,8 +68,10 @@ def _require_root(session: SessionDraft) -> None:
 
 
 def _setup(session: SessionDraft, terms_for: TermsFor) -> TurnSetup:
-    agent = pb.Agent.FromString(session.draft.read(sessions.read_agent, session.id))
-    return TurnSetup(agent, terms_for(agent, session.row.wants_title))
+    stored = session.draft.read(sessions.read_agent, session.id)
+    agent = pb.Agent.FromString(stored.agent)
+    terms = terms_for(agent, session.row.wants_title)
+    return TurnSetup(agent, replace(terms, agent_version=stored.version))
 
 
 def _enqueue(

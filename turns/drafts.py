@@ -28,11 +28,12 @@ from ..contracts.turns import State, TurnSetup
 from ..db.changes import Changes, Draft, Unread
 from ..db.effects import Notify, Wake
 from ..db.notifications import EVENTS
-from ..db.queries import actions, events, history, sessions, turns
+from ..db.queries import actions, artifacts, events, history, sessions, turns
 from ..db.rows import SessionRow, TurnRow
 from ..db.snapshots import Read, Snapshot, lock_session, lock_turn
 from ..rules.funds import Funds
 from ..rules.moves import TRANSITIONS
+from ..rules.sizes import artifacts_in
 from .views import turn_changed, turn_message
 
 T = TypeVar("T")
@@ -68,6 +69,8 @@ class SessionDraft:
         self.draft, self.id, self.row, self.before = draft, row.id, row, before
         self.events: list[events.NewEvent] = []
         self.entries: list[Entry] = []
+        # For the first item of a turn, by its position: the context as it was before.
+        self.contexts: dict[int, ContextState] = {}
         # New values for columns that the row leaves out, such as the agent.
         self.columns: dict[str, object] = {}
 
@@ -108,6 +111,8 @@ class TurnDraft:
         """Add an item to history, and return its position."""
         position = reserved or self.session.reserve()
         self.session.entries.append(Entry(position, self.id, item))
+        if any(artifact.can_be_paged for artifact in artifacts_in(item)):
+            self.session.context = replace(self.session.context, has_stored_output=True)
         return position
 
     def move(self, state: State) -> None:
@@ -198,7 +203,11 @@ class TreeDraft(Draft):
         else:
             self.write(sessions.insert(row, **session.columns))
         if session.entries:
-            self.write(history.append(row.id, session.entries))
+            self.write(history.append(row.id, session.entries, self.now, session.contexts))
+            # Input and results can name an artifact of another session.
+            shown = [each for entry in session.entries for each in artifacts_in(entry.item)]
+            if ids := {artifact_id for each in shown for artifact_id in (each.id, each.text_id)}:
+                self.write(artifacts.share(row.account_id, row.root_id, ids))
         if session.events:
             self.write(events.append(row.id, session.events))
             self.after_commit(Notify(EVENTS, row.id))

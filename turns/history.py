@@ -42,6 +42,8 @@ def take_input(turn: TurnDraft, taken: Sequence[PendingInput]) -> None:
     session, ids = turn.session, tuple(pending.id for pending in taken)
     stored = turn.draft.read(turns.read_inputs, session.id, ids)
     turn.draft.write(turns.delete_inputs(session.id, ids))
+    if not turn.inbox.has_taken:
+        session.contexts[session.row.last_position + 1] = session.context
     _skip_unanswerable_input(turn)
     for message in map(stored.get, ids):
         assert isinstance(message, UserMessage)
@@ -54,7 +56,7 @@ def take_input(turn: TurnDraft, taken: Sequence[PendingInput]) -> None:
     left = tuple(pending for pending in turn.inbox.pending if pending not in taken)
     turn.progress = replace(
         turn.progress,
-        inbox=replace(turn.inbox, pending=left),
+        inbox=replace(turn.inbox, pending=left, has_taken=True),
         compacting=replace(turn.compacting, just_compacted=False),
         ending=None,
     )

@@ -33,6 +33,7 @@ def add_turn(
         first_sequence=session.row.last_sequence + 1,
         progress=progress,
         progress_time=draft.now,
+        agent_version=setup.terms.agent_version,
     )
     session.row = session.row._replace(queue=(turn_id, *queue) if goes_first else (*queue, turn_id))
     turn = draft.add_turn(row, setup)

@@ -1,7 +1,7 @@
 """Creating, changing and deleting sessions, and giving them titles."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 
 from ..billing import admission
@@ -9,33 +9,62 @@ from ..billing.admission import Admitted, ProposedCall
 from ..billing.limits import set_ceiling
 from ..billing.settlement import CallOutcome, estimate
 from ..contracts import pb
+from ..contracts.errors import WrongState
+from ..contracts.history import Entry, UserMessage
 from ..contracts.money import Report
 from ..db.queries import model_calls, sessions
 from ..db.queries.requests import Result
 from ..db.rows import SessionRow
+from ..rules.imports import context_after
 from .drafts import SessionDraft, TreeDraft, TurnDraft
 from .endings import cancel_all
 from .model_calls import close_call, find_open_call
 
 
-def create(draft: TreeDraft, account_id: str, new: pb.CreateSessionRequest) -> Result:
-    session_id = draft.new_id("ses")
-    row = SessionRow(session_id, account_id, session_id, new.workspace, idle_since=draft.now)
-    session = draft.add_session(row._replace(wants_title=new.generate_title and not new.title))
+def add(
+    draft: TreeDraft, account_id: str, new: pb.Session, speakers: Iterable[str] = ()
+) -> SessionDraft:
+    """A root session. `speakers` are the users in the history that it will begin with."""
+    row = SessionRow(new.id, account_id, new.id, new.workspace, idle_since=draft.now)
+    session = draft.add_session(row)
     session.columns |= sessions.columns_of(new)
-    if new.HasField("max_cost_micros"):
-        set_ceiling(draft, account_id, "session", session_id, new.max_cost_micros)
-    return {"session_id": session_id}
+    draft.write(sessions.put_details(row, new))
+    if users := {new.user, *speakers} - {""}:
+        draft.write(sessions.add_users(row, users))
+    return session
 
 
-def update(session: SessionDraft, change: Callable[[pb.Session], None]) -> pb.Session:
-    changed = copy.copy(
-        session.draft.read(sessions.get_session, session.row.account_id, session.id)
+def create(
+    draft: TreeDraft,
+    account_id: str,
+    new: pb.Session,
+    history: Sequence[Entry] = (),
+    *,
+    wants_title: bool = False,
+    max_cost_micros: int | None = None,
+) -> Result:
+    speakers = (entry.item.user for entry in history if isinstance(entry.item, UserMessage))
+    session = add(draft, account_id, new, speakers)
+    session.entries += history
+    session.row = session.row._replace(
+        wants_title=wants_title and not new.title,
+        last_position=len(history),
+        context=context_after(history),
     )
-    change(changed)
+    if max_cost_micros is not None:
+        set_ceiling(draft, account_id, "session", new.id, max_cost_micros)
+    return {"session_id": new.id}
+
+
+def update(session: SessionDraft, change: Callable[[pb.Session], None]) -> None:
+    before = session.draft.read(sessions.get_session, session.row.account_id, session.id)
+    change(changed := copy.copy(before))
     session.row = session.row._replace(wants_title=session.row.wants_title and not changed.title)
     session.columns |= sessions.columns_of(changed)
-    return changed
+    if changed.agent_name != before.agent_name:
+        if changed.parent_session_id:
+            raise WrongState(f"session {session.id} is a delegate's: its parent gives it its agent")
+        session.draft.write(sessions.put_details(session.row, changed))
 
 
 def hide(session: SessionDraft, idle_for: timedelta | None = None) -> bool:

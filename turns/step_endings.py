@@ -79,6 +79,7 @@ class StepEnding:
             misfit=misfit,
             context_is_full=used.prompt_tokens >= self.fullness.limit,
             is_delegate=turn.row.parent_turn_id is not None,
+            tools_off=steps.tool_choice(self.terms, turn.steps) == "none",
         )
         conclusion = steps.conclude(turn.progress, reply, situation)
         turn.progress = conclusion.progress

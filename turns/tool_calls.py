@@ -40,8 +40,6 @@ def finish_call(
     turn.progress = replace(turn.progress, tools=tools, losses=Losses())
     turn.append(output, call.position)
     turn.emit(pb.Event(tool_finished=messages.tool_finished(output)))
-    if any(not isinstance(part, Text) and not part.is_image for part in output.parts):
-        turn.session.context = replace(turn.session.context, has_stored_output=True)
 
 
 def finish_unknown(turn: TurnDraft, call_id: str, explanation: str) -> None:

@@ -27,6 +27,7 @@ def turn_message(turn: TurnRow, pending_actions: Iterable[pb.Action] = ()) -> pb
         model=turn.model,
         parent_turn_id=turn.parent_turn_id or "",
         root_turn_id=turn.root_turn_id,
+        agent_version=turn.agent_version,
         pending_actions=pending_actions,
     )
     message.create_time.FromDatetime(turn.create_time)

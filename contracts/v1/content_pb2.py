@@ -24,27 +24,27 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19turngate/v1/content.proto\x12\x0bturngate.v1\"l\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12!\n\x04\x62lob\x18\x02 \x01(\x0b\x32\x11.turngate.v1.BlobH\x00\x12)\n\x08\x61rtifact\x18\x03 \x01(\x0b\x32\x15.turngate.v1.ArtifactH\x00\x42\x06\n\x04kind\"(\n\x04\x42lob\x12\x12\n\nmedia_type\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"j\n\x08\x41rtifact\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nmedia_type\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\x12\x0e\n\x06sha256\x18\x04 \x01(\t\x12\x1a\n\x12unavailable_reason\x18\x05 \x01(\t\"R\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\x12\x14\n\x0c\x64isplay_name\x18\x04 \x01(\t\"B\n\nToolResult\x12\"\n\x07\x63ontent\x18\x01 \x03(\x0b\x32\x11.turngate.v1.Part\x12\x10\n\x08is_error\x18\x02 \x01(\x08\"&\n\x08\x43itation\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\r\n\x05title\x18\x02 \x01(\t\"\x85\x01\n\x05Usage\x12\x14\n\x0cinput_tokens\x18\x01 \x01(\x03\x12\x19\n\x11\x63\x61\x63he_read_tokens\x18\x02 \x01(\x03\x12\x1a\n\x12\x63\x61\x63he_write_tokens\x18\x03 \x01(\x03\x12\x15\n\routput_tokens\x18\x04 \x01(\x03\x12\x18\n\x10reasoning_tokens\x18\x05 \x01(\x03*L\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x14\n\x10PHASE_COMMENTARY\x10\x01\x12\x16\n\x12PHASE_FINAL_ANSWER\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19turngate/v1/content.proto\x12\x0bturngate.v1\"l\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12!\n\x04\x62lob\x18\x02 \x01(\x0b\x32\x11.turngate.v1.BlobH\x00\x12)\n\x08\x61rtifact\x18\x03 \x01(\x0b\x32\x15.turngate.v1.ArtifactH\x00\x42\x06\n\x04kind\"6\n\x04\x42lob\x12\x12\n\nmedia_type\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0c\n\x04name\x18\x03 \x01(\t\"\x89\x01\n\x08\x41rtifact\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nmedia_type\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\x12\x0e\n\x06sha256\x18\x04 \x01(\t\x12\x1a\n\x12unavailable_reason\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\x12\x0f\n\x07problem\x18\x07 \x01(\t\"R\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\x12\x14\n\x0c\x64isplay_name\x18\x04 \x01(\t\"B\n\nToolResult\x12\"\n\x07\x63ontent\x18\x01 \x03(\x0b\x32\x11.turngate.v1.Part\x12\x10\n\x08is_error\x18\x02 \x01(\x08\"&\n\x08\x43itation\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\r\n\x05title\x18\x02 \x01(\t\"\x85\x01\n\x05Usage\x12\x14\n\x0cinput_tokens\x18\x01 \x01(\x03\x12\x19\n\x11\x63\x61\x63he_read_tokens\x18\x02 \x01(\x03\x12\x1a\n\x12\x63\x61\x63he_write_tokens\x18\x03 \x01(\x03\x12\x15\n\routput_tokens\x18\x04 \x01(\x03\x12\x18\n\x10reasoning_tokens\x18\x05 \x01(\x03*L\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x14\n\x10PHASE_COMMENTARY\x10\x01\x12\x16\n\x12PHASE_FINAL_ANSWER\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'turngate.contracts.v1.content_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PHASE']._serialized_start=630
-  _globals['_PHASE']._serialized_end=706
+  _globals['_PHASE']._serialized_start=676
+  _globals['_PHASE']._serialized_end=752
   _globals['_PART']._serialized_start=42
   _globals['_PART']._serialized_end=150
   _globals['_BLOB']._serialized_start=152
-  _globals['_BLOB']._serialized_end=192
-  _globals['_ARTIFACT']._serialized_start=194
-  _globals['_ARTIFACT']._serialized_end=300
-  _globals['_TOOLCALL']._serialized_start=302
-  _globals['_TOOLCALL']._serialized_end=384
-  _globals['_TOOLRESULT']._serialized_start=386
-  _globals['_TOOLRESULT']._serialized_end=452
-  _globals['_CITATION']._serialized_start=454
-  _globals['_CITATION']._serialized_end=492
-  _globals['_USAGE']._serialized_start=495
-  _globals['_USAGE']._serialized_end=628
+  _globals['_BLOB']._serialized_end=206
+  _globals['_ARTIFACT']._serialized_start=209
+  _globals['_ARTIFACT']._serialized_end=346
+  _globals['_TOOLCALL']._serialized_start=348
+  _globals['_TOOLCALL']._serialized_end=430
+  _globals['_TOOLRESULT']._serialized_start=432
+  _globals['_TOOLRESULT']._serialized_end=498
+  _globals['_CITATION']._serialized_start=500
+  _globals['_CITATION']._serialized_end=538
+  _globals['_USAGE']._serialized_start=541
+  _globals['_USAGE']._serialized_end=674
 # @@protoc_insertion_point(module_scope)

@@ -46,7 +46,7 @@ class Part(_message.Message):
     text: _builtins.str
     @_builtins.property
     def blob(self) -> Global___Blob:
-        """An image on the way in: it is stored as an artifact and comes back as one."""
+        """An image or a file on the way in: it is stored as an artifact and comes back as one."""
 
     @_builtins.property
     def artifact(self) -> Global___Artifact: ...
@@ -73,18 +73,22 @@ class Blob(_message.Message):
 
     MEDIA_TYPE_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
     media_type: _builtins.str
     """Advisory: the stored type is read from the bytes."""
     data: _builtins.bytes
+    name: _builtins.str
+    """Needed for anything but an image or a PDF. Folders in it are dropped."""
     def __init__(
         self,
         *,
         media_type: _builtins.str = ...,
         data: _builtins.bytes = ...,
+        name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "media_type", b"media_type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "media_type", b"media_type", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -99,6 +103,8 @@ class Artifact(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     SHA256_FIELD_NUMBER: _builtins.int
     UNAVAILABLE_REASON_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     media_type: _builtins.str
     size_bytes: _builtins.int
@@ -107,6 +113,9 @@ class Artifact(_message.Message):
     """Empty while the bytes can be read; otherwise `expired`, `deleted`, `missing`, `invalid_image`,
     `too_large`, `quota_exceeded` or `storage_unavailable`.
     """
+    name: _builtins.str
+    problem: _builtins.str
+    """Why the model cannot be shown this PDF or text file, in words. It can still be downloaded."""
     def __init__(
         self,
         *,
@@ -115,10 +124,12 @@ class Artifact(_message.Message):
         size_bytes: _builtins.int = ...,
         sha256: _builtins.str = ...,
         unavailable_reason: _builtins.str = ...,
+        name: _builtins.str = ...,
+        problem: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "media_type", b"media_type", "sha256", b"sha256", "size_bytes", b"size_bytes", "unavailable_reason", b"unavailable_reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "media_type", b"media_type", "name", b"name", "problem", b"problem", "sha256", b"sha256", "size_bytes", b"size_bytes", "unavailable_reason", b"unavailable_reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,45 +27,47 @@ from turngate.contracts.v1 import content_pb2 as turngate_dot_v1_dot_content__pb
 from turngate.contracts.v1 import turn_pb2 as turngate_dot_v1_dot_turn__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17turngate/v1/event.proto\x12\x0bturngate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turngate/v1/content.proto\x1a\x16turngate/v1/turn.proto\"\xc2\x07\n\x05\x45vent\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\x12\x1c\n\x14\x65xecution_generation\x18\x03 \x01(\x03\x12(\n\x04time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x0cturn_changed\x18\n \x01(\x0b\x32\x11.turngate.v1.TurnH\x00\x12(\n\ntext_delta\x18\x0b \x01(\x0b\x32\x12.turngate.v1.DeltaH\x00\x12-\n\x0freasoning_delta\x18\x0c \x01(\x0b\x32\x12.turngate.v1.DeltaH\x00\x12\x38\n\x10output_discarded\x18\r \x01(\x0b\x32\x1c.turngate.v1.OutputDiscardedH\x00\x12:\n\x11message_completed\x18\x0e \x01(\x0b\x32\x1d.turngate.v1.MessageCompletedH\x00\x12,\n\x0btool_called\x18\x0f \x01(\x0b\x32\x15.turngate.v1.ToolCallH\x00\x12\x32\n\rtool_finished\x18\x10 \x01(\x0b\x32\x19.turngate.v1.ToolFinishedH\x00\x12.\n\x0binput_taken\x18\x11 \x01(\x0b\x32\x17.turngate.v1.InputTakenH\x00\x12;\n\x12provider_tool_used\x18\x12 \x01(\x0b\x32\x1d.turngate.v1.ProviderToolUsedH\x00\x12\x38\n\x10\x63ontext_measured\x18\x13 \x01(\x0b\x32\x1c.turngate.v1.ContextMeasuredH\x00\x12:\n\x11\x63ontext_compacted\x18\x14 \x01(\x0b\x32\x1d.turngate.v1.ContextCompactedH\x00\x12\x30\n\x0cimage_routed\x18\x15 \x01(\x0b\x32\x18.turngate.v1.ImageRoutedH\x00\x12+\n\tdelegated\x18\x16 \x01(\x0b\x32\x16.turngate.v1.DelegatedH\x00\x12\x36\n\x0ftitle_generated\x18\x17 \x01(\x0b\x32\x1b.turngate.v1.TitleGeneratedH\x00\x12\x36\n\x0f\x61\x63tion_resolved\x18\x18 \x01(\x0b\x32\x1b.turngate.v1.ActionResolvedH\x00\x12\x38\n\x10history_withheld\x18\x19 \x01(\x0b\x32\x1c.turngate.v1.HistoryWithheldH\x00\x42\x06\n\x04kind\"N\n\nInputTaken\x12\x10\n\x08input_id\x18\x01 \x01(\t\x12 \n\x05input\x18\x02 \x03(\x0b\x32\x11.turngate.v1.Part\x12\x0c\n\x04user\x18\x03 \x01(\t\"c\n\x05\x44\x65lta\x12\x15\n\rmodel_call_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x12\n\nmessage_id\x18\x03 \x01(\t\x12!\n\x05phase\x18\x04 \x01(\x0e\x32\x12.turngate.v1.Phase\"8\n\x0fOutputDiscarded\x12\x15\n\rmodel_call_id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\xc3\x01\n\x10MessageCompleted\x12\x15\n\rmodel_call_id\x18\x01 \x01(\t\x12\x12\n\nmessage_id\x18\x02 \x01(\t\x12!\n\x05phase\x18\x03 \x01(\x0e\x32\x12.turngate.v1.Phase\x12\"\n\x07\x63ontent\x18\x04 \x03(\x0b\x32\x11.turngate.v1.Part\x12(\n\tcitations\x18\x05 \x03(\x0b\x32\x15.turngate.v1.Citation\x12\x13\n\x0binterrupted\x18\x06 \x01(\x08\"H\n\x0cToolFinished\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\'\n\x06result\x18\x02 \x01(\x0b\x32\x17.turngate.v1.ToolResult\"u\n\x10ProviderToolUsed\x12\x15\n\rmodel_call_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\ninput_json\x18\x03 \x01(\t\x12(\n\tcitations\x18\x04 \x03(\x0b\x32\x15.turngate.v1.Citation\"Q\n\x0f\x43ontextMeasured\x12\x13\n\x0bused_tokens\x18\x01 \x01(\x03\x12\x16\n\x0e\x63ontext_window\x18\x02 \x01(\x03\x12\x11\n\testimated\x18\x03 \x01(\x08\"s\n\x10\x43ontextCompacted\x12\x0f\n\x07trigger\x18\x01 \x01(\t\x12\x15\n\rtokens_before\x18\x02 \x01(\x03\x12\x14\n\x0ctokens_after\x18\x03 \x01(\x03\x12\x0e\n\x06\x65lided\x18\x04 \x01(\x08\x12\x11\n\ttruncated\x18\x05 \x01(\x08\"4\n\x0fHistoryWithheld\x12\x11\n\tpositions\x18\x01 \x03(\x03\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\xa1\x01\n\x0e\x41\x63tionResolved\x12\x11\n\taction_id\x18\x01 \x01(\t\x12%\n\x04kind\x18\x02 \x01(\x0e\x32\x17.turngate.v1.ActionKind\x12\x0f\n\x07\x63\x61ll_id\x18\x03 \x01(\t\x12\x0f\n\x07outcome\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x13\n\x0bresolved_by\x18\x06 \x01(\t\x12\x0e\n\x06key_id\x18\x07 \x01(\t\"Z\n\x0bImageRouted\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\x12&\n\x05route\x18\x02 \x01(\x0e\x32\x17.turngate.v1.ImageRoute\x12\x0e\n\x06reason\x18\x03 \x01(\t\"A\n\tDelegated\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0f\n\x07turn_id\x18\x03 \x01(\t\"\x1f\n\x0eTitleGenerated\x12\r\n\x05title\x18\x01 \x01(\t\"\xf7\x01\n\x0bHistoryItem\x12\x10\n\x08position\x18\x01 \x01(\x03\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\x12/\n\x0cuser_message\x18\n \x01(\x0b\x32\x17.turngate.v1.InputTakenH\x00\x12,\n\nmodel_step\x18\x0b \x01(\x0b\x32\x16.turngate.v1.ModelStepH\x00\x12\x30\n\x0btool_result\x18\x0c \x01(\x0b\x32\x19.turngate.v1.ToolFinishedH\x00\x12\x0e\n\x04note\x18\r \x01(\tH\x00\x12\x1c\n\x12\x63ompaction_summary\x18\x0e \x01(\tH\x00\x42\x06\n\x04kind\"\xd7\x01\n\tModelStep\x12\x15\n\rmodel_call_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12/\n\x08messages\x18\x04 \x03(\x0b\x32\x1d.turngate.v1.MessageCompleted\x12)\n\ntool_calls\x18\x05 \x03(\x0b\x32\x15.turngate.v1.ToolCall\x12\x35\n\x0eprovider_tools\x18\x06 \x03(\x0b\x32\x1d.turngate.v1.ProviderToolUsed*x\n\nImageRoute\x12\x1b\n\x17IMAGE_ROUTE_UNSPECIFIED\x10\x00\x12\x16\n\x12IMAGE_ROUTE_NATIVE\x10\x01\x12\x1b\n\x17IMAGE_ROUTE_TRANSFORMED\x10\x02\x12\x18\n\x14IMAGE_ROUTE_WITHHELD\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17turngate/v1/event.proto\x12\x0bturngate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turngate/v1/content.proto\x1a\x16turngate/v1/turn.proto\"\xf6\x07\n\x05\x45vent\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\x12\x1c\n\x14\x65xecution_generation\x18\x03 \x01(\x03\x12(\n\x04time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x0cturn_changed\x18\n \x01(\x0b\x32\x11.turngate.v1.TurnH\x00\x12(\n\ntext_delta\x18\x0b \x01(\x0b\x32\x12.turngate.v1.DeltaH\x00\x12-\n\x0freasoning_delta\x18\x0c \x01(\x0b\x32\x12.turngate.v1.DeltaH\x00\x12\x38\n\x10output_discarded\x18\r \x01(\x0b\x32\x1c.turngate.v1.OutputDiscardedH\x00\x12:\n\x11message_completed\x18\x0e \x01(\x0b\x32\x1d.turngate.v1.MessageCompletedH\x00\x12,\n\x0btool_called\x18\x0f \x01(\x0b\x32\x15.turngate.v1.ToolCallH\x00\x12\x32\n\rtool_finished\x18\x10 \x01(\x0b\x32\x19.turngate.v1.ToolFinishedH\x00\x12.\n\x0binput_taken\x18\x11 \x01(\x0b\x32\x17.turngate.v1.InputTakenH\x00\x12;\n\x12provider_tool_used\x18\x12 \x01(\x0b\x32\x1d.turngate.v1.ProviderToolUsedH\x00\x12\x38\n\x10\x63ontext_measured\x18\x13 \x01(\x0b\x32\x1c.turngate.v1.ContextMeasuredH\x00\x12:\n\x11\x63ontext_compacted\x18\x14 \x01(\x0b\x32\x1d.turngate.v1.ContextCompactedH\x00\x12\x30\n\x0cimage_routed\x18\x15 \x01(\x0b\x32\x18.turngate.v1.ImageRoutedH\x00\x12+\n\tdelegated\x18\x16 \x01(\x0b\x32\x16.turngate.v1.DelegatedH\x00\x12\x36\n\x0ftitle_generated\x18\x17 \x01(\x0b\x32\x1b.turngate.v1.TitleGeneratedH\x00\x12\x36\n\x0f\x61\x63tion_resolved\x18\x18 \x01(\x0b\x32\x1b.turngate.v1.ActionResolvedH\x00\x12\x38\n\x10history_withheld\x18\x19 \x01(\x0b\x32\x1c.turngate.v1.HistoryWithheldH\x00\x12\x32\n\rinput_refused\x18\x1a \x01(\x0b\x32\x19.turngate.v1.InputRefusedH\x00\x42\x06\n\x04kind\"N\n\nInputTaken\x12\x10\n\x08input_id\x18\x01 \x01(\t\x12 \n\x05input\x18\x02 \x03(\x0b\x32\x11.turngate.v1.Part\x12\x0c\n\x04user\x18\x03 \x01(\t\"0\n\x0cInputRefused\x12\x10\n\x08input_id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"c\n\x05\x44\x65lta\x12\x15\n\rmodel_call_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x12\n\nmessage_id\x18\x03 \x01(\t\x12!\n\x05phase\x18\x04 \x01(\x0e\x32\x12.turngate.v1.Phase\"8\n\x0fOutputDiscarded\x12\x15\n\rmodel_call_id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\xc3\x01\n\x10MessageCompleted\x12\x15\n\rmodel_call_id\x18\x01 \x01(\t\x12\x12\n\nmessage_id\x18\x02 \x01(\t\x12!\n\x05phase\x18\x03 \x01(\x0e\x32\x12.turngate.v1.Phase\x12\"\n\x07\x63ontent\x18\x04 \x03(\x0b\x32\x11.turngate.v1.Part\x12(\n\tcitations\x18\x05 \x03(\x0b\x32\x15.turngate.v1.Citation\x12\x13\n\x0binterrupted\x18\x06 \x01(\x08\"H\n\x0cToolFinished\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\'\n\x06result\x18\x02 \x01(\x0b\x32\x17.turngate.v1.ToolResult\"u\n\x10ProviderToolUsed\x12\x15\n\rmodel_call_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\ninput_json\x18\x03 \x01(\t\x12(\n\tcitations\x18\x04 \x03(\x0b\x32\x15.turngate.v1.Citation\"Q\n\x0f\x43ontextMeasured\x12\x13\n\x0bused_tokens\x18\x01 \x01(\x03\x12\x16\n\x0e\x63ontext_window\x18\x02 \x01(\x03\x12\x11\n\testimated\x18\x03 \x01(\x08\"s\n\x10\x43ontextCompacted\x12\x0f\n\x07trigger\x18\x01 \x01(\t\x12\x15\n\rtokens_before\x18\x02 \x01(\x03\x12\x14\n\x0ctokens_after\x18\x03 \x01(\x03\x12\x0e\n\x06\x65lided\x18\x04 \x01(\x08\x12\x11\n\ttruncated\x18\x05 \x01(\x08\"4\n\x0fHistoryWithheld\x12\x11\n\tpositions\x18\x01 \x03(\x03\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\xa1\x01\n\x0e\x41\x63tionResolved\x12\x11\n\taction_id\x18\x01 \x01(\t\x12%\n\x04kind\x18\x02 \x01(\x0e\x32\x17.turngate.v1.ActionKind\x12\x0f\n\x07\x63\x61ll_id\x18\x03 \x01(\t\x12\x0f\n\x07outcome\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x13\n\x0bresolved_by\x18\x06 \x01(\t\x12\x0e\n\x06key_id\x18\x07 \x01(\t\"Z\n\x0bImageRouted\x12\x13\n\x0b\x61rtifact_id\x18\x01 \x01(\t\x12&\n\x05route\x18\x02 \x01(\x0e\x32\x17.turngate.v1.ImageRoute\x12\x0e\n\x06reason\x18\x03 \x01(\t\"A\n\tDelegated\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0f\n\x07turn_id\x18\x03 \x01(\t\"\x1f\n\x0eTitleGenerated\x12\r\n\x05title\x18\x01 \x01(\t\"\xb9\x02\n\x0bHistoryItem\x12\x10\n\x08position\x18\x01 \x01(\x03\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\x12/\n\x0cuser_message\x18\n \x01(\x0b\x32\x17.turngate.v1.InputTakenH\x00\x12,\n\nmodel_step\x18\x0b \x01(\x0b\x32\x16.turngate.v1.ModelStepH\x00\x12\x30\n\x0btool_result\x18\x0c \x01(\x0b\x32\x19.turngate.v1.ToolFinishedH\x00\x12\x0e\n\x04note\x18\r \x01(\tH\x00\x12\x1c\n\x12\x63ompaction_summary\x18\x0e \x01(\tH\x00\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\x0ekept_positions\x18\x04 \x03(\x03\x42\x06\n\x04kind\"\xd7\x01\n\tModelStep\x12\x15\n\rmodel_call_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12/\n\x08messages\x18\x04 \x03(\x0b\x32\x1d.turngate.v1.MessageCompleted\x12)\n\ntool_calls\x18\x05 \x03(\x0b\x32\x15.turngate.v1.ToolCall\x12\x35\n\x0eprovider_tools\x18\x06 \x03(\x0b\x32\x1d.turngate.v1.ProviderToolUsed*x\n\nImageRoute\x12\x1b\n\x17IMAGE_ROUTE_UNSPECIFIED\x10\x00\x12\x16\n\x12IMAGE_ROUTE_NATIVE\x10\x01\x12\x1b\n\x17IMAGE_ROUTE_TRANSFORMED\x10\x02\x12\x18\n\x14IMAGE_ROUTE_WITHHELD\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'turngate.contracts.v1.event_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_IMAGEROUTE']._serialized_start=2797
-  _globals['_IMAGEROUTE']._serialized_end=2917
+  _globals['_IMAGEROUTE']._serialized_start=2965
+  _globals['_IMAGEROUTE']._serialized_end=3085
   _globals['_EVENT']._serialized_start=125
-  _globals['_EVENT']._serialized_end=1087
-  _globals['_INPUTTAKEN']._serialized_start=1089
-  _globals['_INPUTTAKEN']._serialized_end=1167
-  _globals['_DELTA']._serialized_start=1169
-  _globals['_DELTA']._serialized_end=1268
-  _globals['_OUTPUTDISCARDED']._serialized_start=1270
-  _globals['_OUTPUTDISCARDED']._serialized_end=1326
-  _globals['_MESSAGECOMPLETED']._serialized_start=1329
-  _globals['_MESSAGECOMPLETED']._serialized_end=1524
-  _globals['_TOOLFINISHED']._serialized_start=1526
-  _globals['_TOOLFINISHED']._serialized_end=1598
-  _globals['_PROVIDERTOOLUSED']._serialized_start=1600
-  _globals['_PROVIDERTOOLUSED']._serialized_end=1717
-  _globals['_CONTEXTMEASURED']._serialized_start=1719
-  _globals['_CONTEXTMEASURED']._serialized_end=1800
-  _globals['_CONTEXTCOMPACTED']._serialized_start=1802
-  _globals['_CONTEXTCOMPACTED']._serialized_end=1917
-  _globals['_HISTORYWITHHELD']._serialized_start=1919
-  _globals['_HISTORYWITHHELD']._serialized_end=1971
-  _globals['_ACTIONRESOLVED']._serialized_start=1974
-  _globals['_ACTIONRESOLVED']._serialized_end=2135
-  _globals['_IMAGEROUTED']._serialized_start=2137
-  _globals['_IMAGEROUTED']._serialized_end=2227
-  _globals['_DELEGATED']._serialized_start=2229
-  _globals['_DELEGATED']._serialized_end=2294
-  _globals['_TITLEGENERATED']._serialized_start=2296
-  _globals['_TITLEGENERATED']._serialized_end=2327
-  _globals['_HISTORYITEM']._serialized_start=2330
-  _globals['_HISTORYITEM']._serialized_end=2577
-  _globals['_MODELSTEP']._serialized_start=2580
-  _globals['_MODELSTEP']._serialized_end=2795
+  _globals['_EVENT']._serialized_end=1139
+  _globals['_INPUTTAKEN']._serialized_start=1141
+  _globals['_INPUTTAKEN']._serialized_end=1219
+  _globals['_INPUTREFUSED']._serialized_start=1221
+  _globals['_INPUTREFUSED']._serialized_end=1269
+  _globals['_DELTA']._serialized_start=1271
+  _globals['_DELTA']._serialized_end=1370
+  _globals['_OUTPUTDISCARDED']._serialized_start=1372
+  _globals['_OUTPUTDISCARDED']._serialized_end=1428
+  _globals['_MESSAGECOMPLETED']._serialized_start=1431
+  _globals['_MESSAGECOMPLETED']._serialized_end=1626
+  _globals['_TOOLFINISHED']._serialized_start=1628
+  _globals['_TOOLFINISHED']._serialized_end=1700
+  _globals['_PROVIDERTOOLUSED']._serialized_start=1702
+  _globals['_PROVIDERTOOLUSED']._serialized_end=1819
+  _globals['_CONTEXTMEASURED']._serialized_start=1821
+  _globals['_CONTEXTMEASURED']._serialized_end=1902
+  _globals['_CONTEXTCOMPACTED']._serialized_start=1904
+  _globals['_CONTEXTCOMPACTED']._serialized_end=2019
+  _globals['_HISTORYWITHHELD']._serialized_start=2021
+  _globals['_HISTORYWITHHELD']._serialized_end=2073
+  _globals['_ACTIONRESOLVED']._serialized_start=2076
+  _globals['_ACTIONRESOLVED']._serialized_end=2237
+  _globals['_IMAGEROUTED']._serialized_start=2239
+  _globals['_IMAGEROUTED']._serialized_end=2329
+  _globals['_DELEGATED']._serialized_start=2331
+  _globals['_DELEGATED']._serialized_end=2396
+  _globals['_TITLEGENERATED']._serialized_start=2398
+  _globals['_TITLEGENERATED']._serialized_end=2429
+  _globals['_HISTORYITEM']._serialized_start=2432
+  _globals['_HISTORYITEM']._serialized_end=2745
+  _globals['_MODELSTEP']._serialized_start=2748
+  _globals['_MODELSTEP']._serialized_end=2963
 # @@protoc_insertion_point(module_scope)

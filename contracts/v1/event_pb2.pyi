@@ -65,6 +65,7 @@ class Event(_message.Message):
     TITLE_GENERATED_FIELD_NUMBER: _builtins.int
     ACTION_RESOLVED_FIELD_NUMBER: _builtins.int
     HISTORY_WITHHELD_FIELD_NUMBER: _builtins.int
+    INPUT_REFUSED_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """1, 2, 3, ... within the session, without gaps."""
     turn_id: _builtins.str
@@ -107,6 +108,8 @@ class Event(_message.Message):
     def action_resolved(self) -> Global___ActionResolved: ...
     @_builtins.property
     def history_withheld(self) -> Global___HistoryWithheld: ...
+    @_builtins.property
+    def input_refused(self) -> Global___InputRefused: ...
     def __init__(
         self,
         *,
@@ -130,12 +133,13 @@ class Event(_message.Message):
         title_generated: Global___TitleGenerated | None = ...,
         action_resolved: Global___ActionResolved | None = ...,
         history_withheld: Global___HistoryWithheld | None = ...,
+        input_refused: Global___InputRefused | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["action_resolved", b"action_resolved", "context_compacted", b"context_compacted", "context_measured", b"context_measured", "delegated", b"delegated", "history_withheld", b"history_withheld", "image_routed", b"image_routed", "input_taken", b"input_taken", "kind", b"kind", "message_completed", b"message_completed", "output_discarded", b"output_discarded", "provider_tool_used", b"provider_tool_used", "reasoning_delta", b"reasoning_delta", "text_delta", b"text_delta", "time", b"time", "title_generated", b"title_generated", "tool_called", b"tool_called", "tool_finished", b"tool_finished", "turn_changed", b"turn_changed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["action_resolved", b"action_resolved", "context_compacted", b"context_compacted", "context_measured", b"context_measured", "delegated", b"delegated", "history_withheld", b"history_withheld", "image_routed", b"image_routed", "input_refused", b"input_refused", "input_taken", b"input_taken", "kind", b"kind", "message_completed", b"message_completed", "output_discarded", b"output_discarded", "provider_tool_used", b"provider_tool_used", "reasoning_delta", b"reasoning_delta", "text_delta", b"text_delta", "time", b"time", "title_generated", b"title_generated", "tool_called", b"tool_called", "tool_finished", b"tool_finished", "turn_changed", b"turn_changed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action_resolved", b"action_resolved", "context_compacted", b"context_compacted", "context_measured", b"context_measured", "delegated", b"delegated", "execution_generation", b"execution_generation", "history_withheld", b"history_withheld", "image_routed", b"image_routed", "input_taken", b"input_taken", "kind", b"kind", "message_completed", b"message_completed", "output_discarded", b"output_discarded", "provider_tool_used", b"provider_tool_used", "reasoning_delta", b"reasoning_delta", "sequence", b"sequence", "text_delta", b"text_delta", "time", b"time", "title_generated", b"title_generated", "tool_called", b"tool_called", "tool_finished", b"tool_finished", "turn_changed", b"turn_changed", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action_resolved", b"action_resolved", "context_compacted", b"context_compacted", "context_measured", b"context_measured", "delegated", b"delegated", "execution_generation", b"execution_generation", "history_withheld", b"history_withheld", "image_routed", b"image_routed", "input_refused", b"input_refused", "input_taken", b"input_taken", "kind", b"kind", "message_completed", b"message_completed", "output_discarded", b"output_discarded", "provider_tool_used", b"provider_tool_used", "reasoning_delta", b"reasoning_delta", "sequence", b"sequence", "text_delta", b"text_delta", "time", b"time", "title_generated", b"title_generated", "tool_called", b"tool_called", "tool_finished", b"tool_finished", "turn_changed", b"turn_changed", "turn_id", b"turn_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["turn_changed", "text_delta", "reasoning_delta", "output_discarded", "message_completed", "tool_called", "tool_finished", "input_taken", "provider_tool_used", "context_measured", "context_compacted", "image_routed", "delegated", "title_generated", "action_resolved", "history_withheld"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["turn_changed", "text_delta", "reasoning_delta", "output_discarded", "message_completed", "tool_called", "tool_finished", "input_taken", "provider_tool_used", "context_measured", "context_compacted", "image_routed", "delegated", "title_generated", "action_resolved", "history_withheld", "input_refused"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -166,6 +170,30 @@ class InputTaken(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___InputTaken: _TypeAlias = InputTaken  # noqa: Y015
+
+@_typing.final
+class InputRefused(_message.Message):
+    """A hook has refused this input. It is not in history, and no model is ever shown it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INPUT_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    input_id: _builtins.str
+    reason: _builtins.str
+    def __init__(
+        self,
+        *,
+        input_id: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["input_id", b"input_id", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InputRefused: _TypeAlias = InputRefused  # noqa: Y015
 
 @_typing.final
 class Delta(_message.Message):
@@ -450,7 +478,7 @@ Global___ActionResolved: _TypeAlias = ActionResolved  # noqa: Y015
 
 @_typing.final
 class ImageRouted(_message.Message):
-    """How an image reaches the model from now on. This is a record, not model output."""
+    """How an image or a file reaches the model from now on. This is a record, not model output."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -460,7 +488,7 @@ class ImageRouted(_message.Message):
     artifact_id: _builtins.str
     route: Global___ImageRoute.ValueType
     reason: _builtins.str
-    """Transformed: `scaled`, `converted`, `moved`, joined by commas.
+    """Transformed: `scaled`, `converted`, `moved`, and for a file `text` and `shortened`, joined by commas.
     Withheld: `model`, `type`, `size`, `missing`, `unreadable`, `rejected` or `evicted`.
     """
     def __init__(
@@ -535,6 +563,8 @@ class HistoryItem(_message.Message):
     TOOL_RESULT_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
     COMPACTION_SUMMARY_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    KEPT_POSITIONS_FIELD_NUMBER: _builtins.int
     position: _builtins.int
     """Rises within the session."""
     turn_id: _builtins.str
@@ -548,6 +578,12 @@ class HistoryItem(_message.Message):
     def model_step(self) -> Global___ModelStep: ...
     @_builtins.property
     def tool_result(self) -> Global___ToolFinished: ...
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def kept_positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Of a summary: the earlier items that the model goes on seeing."""
+
     def __init__(
         self,
         *,
@@ -558,10 +594,12 @@ class HistoryItem(_message.Message):
         tool_result: Global___ToolFinished | None = ...,
         note: _builtins.str = ...,
         compaction_summary: _builtins.str = ...,
+        time: _timestamp_pb2.Timestamp | None = ...,
+        kept_positions: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["compaction_summary", b"compaction_summary", "kind", b"kind", "model_step", b"model_step", "note", b"note", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["compaction_summary", b"compaction_summary", "kind", b"kind", "model_step", b"model_step", "note", b"note", "time", b"time", "tool_result", b"tool_result", "user_message", b"user_message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compaction_summary", b"compaction_summary", "kind", b"kind", "model_step", b"model_step", "note", b"note", "position", b"position", "tool_result", b"tool_result", "turn_id", b"turn_id", "user_message", b"user_message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compaction_summary", b"compaction_summary", "kept_positions", b"kept_positions", "kind", b"kind", "model_step", b"model_step", "note", b"note", "position", b"position", "time", b"time", "tool_result", b"tool_result", "turn_id", b"turn_id", "user_message", b"user_message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["user_message", "model_step", "tool_result", "note", "compaction_summary"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015

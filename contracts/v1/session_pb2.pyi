@@ -288,6 +288,10 @@ class Session(_message.Message):
     PARENT_SESSION_ID_FIELD_NUMBER: _builtins.int
     MUTED_NOTES_FIELD_NUMBER: _builtins.int
     CHARGED_MICROS_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    UPDATE_TIME_FIELD_NUMBER: _builtins.int
+    AGENT_NAME_FIELD_NUMBER: _builtins.int
+    FORKED_FROM_SESSION_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     workspace: _builtins.str
     title: _builtins.str
@@ -297,6 +301,11 @@ class Session(_message.Message):
     """Set on a delegate's session."""
     charged_micros: _builtins.int
     """What its turns and their delegates have been charged."""
+    user: _builtins.str
+    """Whose session it is."""
+    agent_name: _builtins.str
+    """The stored agent that `agent` comes from, such as `support` or `support@3`."""
+    forked_from_session_id: _builtins.str
     @_builtins.property
     def agent(self) -> Global___Agent: ...
     @_builtins.property
@@ -306,6 +315,10 @@ class Session(_message.Message):
     @_builtins.property
     def muted_notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Names of notes that this session cannot see."""
+
+    @_builtins.property
+    def update_time(self) -> _timestamp_pb2.Timestamp:
+        """When it was made or changed, or a turn of it began or ended."""
 
     def __init__(
         self,
@@ -321,14 +334,115 @@ class Session(_message.Message):
         parent_session_id: _builtins.str = ...,
         muted_notes: _abc.Iterable[_builtins.str] | None = ...,
         charged_micros: _builtins.int = ...,
+        user: _builtins.str = ...,
+        update_time: _timestamp_pb2.Timestamp | None = ...,
+        agent_name: _builtins.str = ...,
+        forked_from_session_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "create_time", b"create_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "create_time", b"create_time", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_turn_id", b"active_turn_id", "agent", b"agent", "charged_micros", b"charged_micros", "create_time", b"create_time", "id", b"id", "labels", b"labels", "last_sequence", b"last_sequence", "muted_notes", b"muted_notes", "parent_session_id", b"parent_session_id", "title", b"title", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_turn_id", b"active_turn_id", "agent", b"agent", "agent_name", b"agent_name", "charged_micros", b"charged_micros", "create_time", b"create_time", "forked_from_session_id", b"forked_from_session_id", "id", b"id", "labels", b"labels", "last_sequence", b"last_sequence", "muted_notes", b"muted_notes", "parent_session_id", b"parent_session_id", "title", b"title", "update_time", b"update_time", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Session: _TypeAlias = Session  # noqa: Y015
+
+@_typing.final
+class StoredAgent(_message.Message):
+    """One version of an agent that is kept under a name. It never changes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    CREATE_TIME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    version: _builtins.int
+    """1, 2, 3, ..."""
+    @_builtins.property
+    def agent(self) -> Global___Agent: ...
+    @_builtins.property
+    def create_time(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        version: _builtins.int = ...,
+        agent: Global___Agent | None = ...,
+        create_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "create_time", b"create_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "create_time", b"create_time", "name", b"name", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredAgent: _TypeAlias = StoredAgent  # noqa: Y015
+
+@_typing.final
+class Note(_message.Message):
+    """What `memory_read` and `memory_write` work on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    workspace: _builtins.str
+    user: _builtins.str
+    """Empty for a note that the workspace shares."""
+    name: _builtins.str
+    text: _builtins.str
+    def __init__(
+        self,
+        *,
+        workspace: _builtins.str = ...,
+        user: _builtins.str = ...,
+        name: _builtins.str = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "text", b"text", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Note: _TypeAlias = Note  # noqa: Y015
+
+@_typing.final
+class Erasure(_message.Message):
+    """The latest request to erase a user."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    DONE_FIELD_NUMBER: _builtins.int
+    CREATE_TIME_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    done: _builtins.bool
+    """Nothing is left in Postgres or in the bucket."""
+    @_builtins.property
+    def create_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        user: _builtins.str = ...,
+        done: _builtins.bool = ...,
+        create_time: _timestamp_pb2.Timestamp | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "done", b"done", "end_time", b"end_time", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Erasure: _TypeAlias = Erasure  # noqa: Y015
 
 @_typing.final
 class Model(_message.Message):
@@ -363,6 +477,7 @@ class Model(_message.Message):
     SERVICE_TIERS_FIELD_NUMBER: _builtins.int
     PROVIDER_TOOLS_FIELD_NUMBER: _builtins.int
     EXTERNALLY_BILLED_FIELD_NUMBER: _builtins.int
+    PDFS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     is_default: _builtins.bool
     context_window: _builtins.int
@@ -370,6 +485,8 @@ class Model(_message.Message):
     max_output_tokens: _builtins.int
     images: _builtins.bool
     externally_billed: _builtins.bool
+    pdfs: _builtins.bool
+    """It is sent PDFs as they are, and not just their text."""
     @_builtins.property
     def rates(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The account's standard rates by meter, in dollars per million, as decimals."""
@@ -390,10 +507,11 @@ class Model(_message.Message):
         service_tiers: _abc.Iterable[_builtins.str] | None = ...,
         provider_tools: _abc.Iterable[_builtins.str] | None = ...,
         externally_billed: _builtins.bool = ...,
+        pdfs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_window", b"context_window", "externally_billed", b"externally_billed", "images", b"images", "is_default", b"is_default", "max_output_tokens", b"max_output_tokens", "name", b"name", "provider_tools", b"provider_tools", "rates", b"rates", "service_tiers", b"service_tiers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_window", b"context_window", "externally_billed", b"externally_billed", "images", b"images", "is_default", b"is_default", "max_output_tokens", b"max_output_tokens", "name", b"name", "pdfs", b"pdfs", "provider_tools", b"provider_tools", "rates", b"rates", "service_tiers", b"service_tiers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

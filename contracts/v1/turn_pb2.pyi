@@ -229,6 +229,7 @@ class Turn(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     PARENT_TURN_ID_FIELD_NUMBER: _builtins.int
     ROOT_TURN_ID_FIELD_NUMBER: _builtins.int
+    AGENT_VERSION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     session_id: _builtins.str
     state: Global___TurnState.ValueType
@@ -248,6 +249,8 @@ class Turn(_message.Message):
     parent_turn_id: _builtins.str
     """Set on a delegate's turn."""
     root_turn_id: _builtins.str
+    agent_version: _builtins.int
+    """The version of the stored agent that it runs. Zero if its session has an agent of its own."""
     @_builtins.property
     def failure(self) -> Global___Failure: ...
     @_builtins.property
@@ -287,10 +290,11 @@ class Turn(_message.Message):
         model: _builtins.str = ...,
         parent_turn_id: _builtins.str = ...,
         root_turn_id: _builtins.str = ...,
+        agent_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "failure", b"failure", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel_reason", b"cancel_reason", "charged_micros", b"charged_micros", "create_time", b"create_time", "end_time", b"end_time", "execution_generation", b"execution_generation", "failure", b"failure", "id", b"id", "model", b"model", "output", b"output", "parent_turn_id", b"parent_turn_id", "pending_actions", b"pending_actions", "root_turn_id", b"root_turn_id", "session_id", b"session_id", "state", b"state", "stop_reason", b"stop_reason", "usage", b"usage", "user", b"user", "wait_detail", b"wait_detail", "wait_reason", b"wait_reason", "workflow_id", b"workflow_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_version", b"agent_version", "cancel_reason", b"cancel_reason", "charged_micros", b"charged_micros", "create_time", b"create_time", "end_time", b"end_time", "execution_generation", b"execution_generation", "failure", b"failure", "id", b"id", "model", b"model", "output", b"output", "parent_turn_id", b"parent_turn_id", "pending_actions", b"pending_actions", "root_turn_id", b"root_turn_id", "session_id", b"session_id", "state", b"state", "stop_reason", b"stop_reason", "usage", b"usage", "user", b"user", "wait_detail", b"wait_detail", "wait_reason", b"wait_reason", "workflow_id", b"workflow_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

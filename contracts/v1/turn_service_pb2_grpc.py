@@ -40,6 +40,11 @@ class TurnServiceStub:
                 request_serializer=turngate_dot_v1_dot_turn__service__pb2.CreateSessionRequest.SerializeToString,
                 response_deserializer=turngate_dot_v1_dot_turn__service__pb2.CreateSessionResponse.FromString,
                 _registered_method=True)
+        self.ForkSession = channel.unary_unary(
+                '/turngate.v1.TurnService/ForkSession',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.ForkSessionRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.ForkSessionResponse.FromString,
+                _registered_method=True)
         self.GetSession = channel.unary_unary(
                 '/turngate.v1.TurnService/GetSession',
                 request_serializer=turngate_dot_v1_dot_turn__service__pb2.GetSessionRequest.SerializeToString,
@@ -125,6 +130,51 @@ class TurnServiceStub:
                 request_serializer=turngate_dot_v1_dot_turn__service__pb2.ListModelsRequest.SerializeToString,
                 response_deserializer=turngate_dot_v1_dot_turn__service__pb2.ListModelsResponse.FromString,
                 _registered_method=True)
+        self.PutAgent = channel.unary_unary(
+                '/turngate.v1.TurnService/PutAgent',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.PutAgentRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.PutAgentResponse.FromString,
+                _registered_method=True)
+        self.GetAgent = channel.unary_unary(
+                '/turngate.v1.TurnService/GetAgent',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.GetAgentRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.GetAgentResponse.FromString,
+                _registered_method=True)
+        self.ListAgents = channel.unary_unary(
+                '/turngate.v1.TurnService/ListAgents',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.ListAgentsRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.ListAgentsResponse.FromString,
+                _registered_method=True)
+        self.DeleteAgent = channel.unary_unary(
+                '/turngate.v1.TurnService/DeleteAgent',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.DeleteAgentRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.DeleteAgentResponse.FromString,
+                _registered_method=True)
+        self.ListNotes = channel.unary_unary(
+                '/turngate.v1.TurnService/ListNotes',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.ListNotesRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.ListNotesResponse.FromString,
+                _registered_method=True)
+        self.PutNote = channel.unary_unary(
+                '/turngate.v1.TurnService/PutNote',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.PutNoteRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.PutNoteResponse.FromString,
+                _registered_method=True)
+        self.DeleteNote = channel.unary_unary(
+                '/turngate.v1.TurnService/DeleteNote',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.DeleteNoteRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.DeleteNoteResponse.FromString,
+                _registered_method=True)
+        self.EraseUser = channel.unary_unary(
+                '/turngate.v1.TurnService/EraseUser',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.EraseUserRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.EraseUserResponse.FromString,
+                _registered_method=True)
+        self.GetErasure = channel.unary_unary(
+                '/turngate.v1.TurnService/GetErasure',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.GetErasureRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.GetErasureResponse.FromString,
+                _registered_method=True)
 
 
 class TurnServiceServicer:
@@ -133,6 +183,13 @@ class TurnServiceServicer:
 
     def CreateSession(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForkSession(self, request, context):
+        """Makes a session with a copy of another's history. Deleting either leaves the other whole.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -185,7 +242,7 @@ class TurnServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListTurns(self, request, context):
-        """Oldest first.
+        """A session's, oldest first. Without a session, the account's, newest first and without delegates' turns.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -253,6 +310,66 @@ class TurnServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutAgent(self, request, context):
+        """Stores the next version, unless the agent equals the latest. Sessions that follow the name run it from their next turn.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetAgent(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAgents(self, request, context):
+        """The latest version of each, by name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteAgent(self, request, context):
+        """Withdraws the name. Sessions that use it go on with the versions that they have.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListNotes(self, request, context):
+        """One user's notes, or without a user the shared ones, by name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutNote(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteNote(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EraseUser(self, request, context):
+        """Removes every session that the user owns or has spoken in, and their notes. The ledger stays.
+        Workers finish what the call does not.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetErasure(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TurnServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -260,6 +377,11 @@ def add_TurnServiceServicer_to_server(servicer, server):
                     servicer.CreateSession,
                     request_deserializer=turngate_dot_v1_dot_turn__service__pb2.CreateSessionRequest.FromString,
                     response_serializer=turngate_dot_v1_dot_turn__service__pb2.CreateSessionResponse.SerializeToString,
+            ),
+            'ForkSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForkSession,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.ForkSessionRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.ForkSessionResponse.SerializeToString,
             ),
             'GetSession': grpc.unary_unary_rpc_method_handler(
                     servicer.GetSession,
@@ -346,6 +468,51 @@ def add_TurnServiceServicer_to_server(servicer, server):
                     request_deserializer=turngate_dot_v1_dot_turn__service__pb2.ListModelsRequest.FromString,
                     response_serializer=turngate_dot_v1_dot_turn__service__pb2.ListModelsResponse.SerializeToString,
             ),
+            'PutAgent': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutAgent,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.PutAgentRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.PutAgentResponse.SerializeToString,
+            ),
+            'GetAgent': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetAgent,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.GetAgentRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.GetAgentResponse.SerializeToString,
+            ),
+            'ListAgents': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAgents,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.ListAgentsRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.ListAgentsResponse.SerializeToString,
+            ),
+            'DeleteAgent': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteAgent,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.DeleteAgentRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.DeleteAgentResponse.SerializeToString,
+            ),
+            'ListNotes': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListNotes,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.ListNotesRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.ListNotesResponse.SerializeToString,
+            ),
+            'PutNote': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutNote,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.PutNoteRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.PutNoteResponse.SerializeToString,
+            ),
+            'DeleteNote': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteNote,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.DeleteNoteRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.DeleteNoteResponse.SerializeToString,
+            ),
+            'EraseUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.EraseUser,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.EraseUserRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.EraseUserResponse.SerializeToString,
+            ),
+            'GetErasure': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetErasure,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.GetErasureRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.GetErasureResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'turngate.v1.TurnService', rpc_method_handlers)
@@ -375,6 +542,33 @@ class TurnService:
             '/turngate.v1.TurnService/CreateSession',
             turngate_dot_v1_dot_turn__service__pb2.CreateSessionRequest.SerializeToString,
             turngate_dot_v1_dot_turn__service__pb2.CreateSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForkSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/ForkSession',
+            turngate_dot_v1_dot_turn__service__pb2.ForkSessionRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.ForkSessionResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -834,6 +1028,249 @@ class TurnService:
             '/turngate.v1.TurnService/ListModels',
             turngate_dot_v1_dot_turn__service__pb2.ListModelsRequest.SerializeToString,
             turngate_dot_v1_dot_turn__service__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutAgent(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/PutAgent',
+            turngate_dot_v1_dot_turn__service__pb2.PutAgentRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.PutAgentResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetAgent(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/GetAgent',
+            turngate_dot_v1_dot_turn__service__pb2.GetAgentRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.GetAgentResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAgents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/ListAgents',
+            turngate_dot_v1_dot_turn__service__pb2.ListAgentsRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.ListAgentsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteAgent(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/DeleteAgent',
+            turngate_dot_v1_dot_turn__service__pb2.DeleteAgentRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.DeleteAgentResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListNotes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/ListNotes',
+            turngate_dot_v1_dot_turn__service__pb2.ListNotesRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.ListNotesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutNote(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/PutNote',
+            turngate_dot_v1_dot_turn__service__pb2.PutNoteRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.PutNoteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteNote(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/DeleteNote',
+            turngate_dot_v1_dot_turn__service__pb2.DeleteNoteRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.DeleteNoteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EraseUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/EraseUser',
+            turngate_dot_v1_dot_turn__service__pb2.EraseUserRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.EraseUserResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetErasure(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/GetErasure',
+            turngate_dot_v1_dot_turn__service__pb2.GetErasureRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.GetErasureResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -34,6 +34,8 @@ class TurnServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TurnServiceAsyncStub: ...
     CreateSession: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.CreateSessionRequest, _turn_service_pb2.CreateSessionResponse]
+    ForkSession: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.ForkSessionRequest, _turn_service_pb2.ForkSessionResponse]
+    """Makes a session with a copy of another's history. Deleting either leaves the other whole."""
     GetSession: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.GetSessionRequest, _turn_service_pb2.GetSessionResponse]
     ListSessions: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.ListSessionsRequest, _turn_service_pb2.ListSessionsResponse]
     """Newest first, without delegates' sessions."""
@@ -47,7 +49,7 @@ class TurnServiceStub:
     """Returns once the input is committed. From then on the turn reaches an end, whatever fails."""
     GetTurn: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.GetTurnRequest, _turn_service_pb2.GetTurnResponse]
     ListTurns: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.ListTurnsRequest, _turn_service_pb2.ListTurnsResponse]
-    """Oldest first."""
+    """A session's, oldest first. Without a session, the account's, newest first and without delegates' turns."""
     CancelTurn: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.CancelTurnRequest, _turn_service_pb2.CancelTurnResponse]
     """Reaches the turn's delegates too. A turn that has ended is returned as it is."""
     PauseTurn: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.PauseTurnRequest, _turn_service_pb2.PauseTurnResponse]
@@ -66,6 +68,22 @@ class TurnServiceStub:
     GetArtifact: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.GetArtifactRequest, _turn_service_pb2.GetArtifactResponse]
     ListModels: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.ListModelsRequest, _turn_service_pb2.ListModelsResponse]
     """Only those that the account may use."""
+    PutAgent: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.PutAgentRequest, _turn_service_pb2.PutAgentResponse]
+    """Stores the next version, unless the agent equals the latest. Sessions that follow the name run it from their next turn."""
+    GetAgent: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.GetAgentRequest, _turn_service_pb2.GetAgentResponse]
+    ListAgents: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.ListAgentsRequest, _turn_service_pb2.ListAgentsResponse]
+    """The latest version of each, by name."""
+    DeleteAgent: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.DeleteAgentRequest, _turn_service_pb2.DeleteAgentResponse]
+    """Withdraws the name. Sessions that use it go on with the versions that they have."""
+    ListNotes: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.ListNotesRequest, _turn_service_pb2.ListNotesResponse]
+    """One user's notes, or without a user the shared ones, by name."""
+    PutNote: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.PutNoteRequest, _turn_service_pb2.PutNoteResponse]
+    DeleteNote: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.DeleteNoteRequest, _turn_service_pb2.DeleteNoteResponse]
+    EraseUser: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.EraseUserRequest, _turn_service_pb2.EraseUserResponse]
+    """Removes every session that the user owns or has spoken in, and their notes. The ledger stays.
+    Workers finish what the call does not.
+    """
+    GetErasure: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.GetErasureRequest, _turn_service_pb2.GetErasureResponse]
 
 @_typing.type_check_only
 class TurnServiceAsyncStub(TurnServiceStub):
@@ -73,6 +91,8 @@ class TurnServiceAsyncStub(TurnServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateSession: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.CreateSessionRequest, _turn_service_pb2.CreateSessionResponse]  # type: ignore[assignment]
+    ForkSession: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.ForkSessionRequest, _turn_service_pb2.ForkSessionResponse]  # type: ignore[assignment]
+    """Makes a session with a copy of another's history. Deleting either leaves the other whole."""
     GetSession: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.GetSessionRequest, _turn_service_pb2.GetSessionResponse]  # type: ignore[assignment]
     ListSessions: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.ListSessionsRequest, _turn_service_pb2.ListSessionsResponse]  # type: ignore[assignment]
     """Newest first, without delegates' sessions."""
@@ -86,7 +106,7 @@ class TurnServiceAsyncStub(TurnServiceStub):
     """Returns once the input is committed. From then on the turn reaches an end, whatever fails."""
     GetTurn: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.GetTurnRequest, _turn_service_pb2.GetTurnResponse]  # type: ignore[assignment]
     ListTurns: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.ListTurnsRequest, _turn_service_pb2.ListTurnsResponse]  # type: ignore[assignment]
-    """Oldest first."""
+    """A session's, oldest first. Without a session, the account's, newest first and without delegates' turns."""
     CancelTurn: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.CancelTurnRequest, _turn_service_pb2.CancelTurnResponse]  # type: ignore[assignment]
     """Reaches the turn's delegates too. A turn that has ended is returned as it is."""
     PauseTurn: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.PauseTurnRequest, _turn_service_pb2.PauseTurnResponse]  # type: ignore[assignment]
@@ -105,6 +125,22 @@ class TurnServiceAsyncStub(TurnServiceStub):
     GetArtifact: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.GetArtifactRequest, _turn_service_pb2.GetArtifactResponse]  # type: ignore[assignment]
     ListModels: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.ListModelsRequest, _turn_service_pb2.ListModelsResponse]  # type: ignore[assignment]
     """Only those that the account may use."""
+    PutAgent: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.PutAgentRequest, _turn_service_pb2.PutAgentResponse]  # type: ignore[assignment]
+    """Stores the next version, unless the agent equals the latest. Sessions that follow the name run it from their next turn."""
+    GetAgent: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.GetAgentRequest, _turn_service_pb2.GetAgentResponse]  # type: ignore[assignment]
+    ListAgents: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.ListAgentsRequest, _turn_service_pb2.ListAgentsResponse]  # type: ignore[assignment]
+    """The latest version of each, by name."""
+    DeleteAgent: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.DeleteAgentRequest, _turn_service_pb2.DeleteAgentResponse]  # type: ignore[assignment]
+    """Withdraws the name. Sessions that use it go on with the versions that they have."""
+    ListNotes: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.ListNotesRequest, _turn_service_pb2.ListNotesResponse]  # type: ignore[assignment]
+    """One user's notes, or without a user the shared ones, by name."""
+    PutNote: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.PutNoteRequest, _turn_service_pb2.PutNoteResponse]  # type: ignore[assignment]
+    DeleteNote: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.DeleteNoteRequest, _turn_service_pb2.DeleteNoteResponse]  # type: ignore[assignment]
+    EraseUser: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.EraseUserRequest, _turn_service_pb2.EraseUserResponse]  # type: ignore[assignment]
+    """Removes every session that the user owns or has spoken in, and their notes. The ledger stays.
+    Workers finish what the call does not.
+    """
+    GetErasure: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.GetErasureRequest, _turn_service_pb2.GetErasureResponse]  # type: ignore[assignment]
 
 class TurnServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs turns. Every call carries `authorization: Bearer <API key>`, and sees only that key's account."""
@@ -115,6 +151,14 @@ class TurnServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _turn_service_pb2.CreateSessionRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_turn_service_pb2.CreateSessionResponse, _abc.Awaitable[_turn_service_pb2.CreateSessionResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ForkSession(
+        self,
+        request: _turn_service_pb2.ForkSessionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.ForkSessionResponse, _abc.Awaitable[_turn_service_pb2.ForkSessionResponse]]:
+        """Makes a session with a copy of another's history. Deleting either leaves the other whole."""
 
     @_abc_1.abstractmethod
     def GetSession(
@@ -176,7 +220,7 @@ class TurnServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _turn_service_pb2.ListTurnsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_turn_service_pb2.ListTurnsResponse, _abc.Awaitable[_turn_service_pb2.ListTurnsResponse]]:
-        """Oldest first."""
+        """A session's, oldest first. Without a session, the account's, newest first and without delegates' turns."""
 
     @_abc_1.abstractmethod
     def CancelTurn(
@@ -249,5 +293,75 @@ class TurnServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_turn_service_pb2.ListModelsResponse, _abc.Awaitable[_turn_service_pb2.ListModelsResponse]]:
         """Only those that the account may use."""
+
+    @_abc_1.abstractmethod
+    def PutAgent(
+        self,
+        request: _turn_service_pb2.PutAgentRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.PutAgentResponse, _abc.Awaitable[_turn_service_pb2.PutAgentResponse]]:
+        """Stores the next version, unless the agent equals the latest. Sessions that follow the name run it from their next turn."""
+
+    @_abc_1.abstractmethod
+    def GetAgent(
+        self,
+        request: _turn_service_pb2.GetAgentRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.GetAgentResponse, _abc.Awaitable[_turn_service_pb2.GetAgentResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ListAgents(
+        self,
+        request: _turn_service_pb2.ListAgentsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.ListAgentsResponse, _abc.Awaitable[_turn_service_pb2.ListAgentsResponse]]:
+        """The latest version of each, by name."""
+
+    @_abc_1.abstractmethod
+    def DeleteAgent(
+        self,
+        request: _turn_service_pb2.DeleteAgentRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.DeleteAgentResponse, _abc.Awaitable[_turn_service_pb2.DeleteAgentResponse]]:
+        """Withdraws the name. Sessions that use it go on with the versions that they have."""
+
+    @_abc_1.abstractmethod
+    def ListNotes(
+        self,
+        request: _turn_service_pb2.ListNotesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.ListNotesResponse, _abc.Awaitable[_turn_service_pb2.ListNotesResponse]]:
+        """One user's notes, or without a user the shared ones, by name."""
+
+    @_abc_1.abstractmethod
+    def PutNote(
+        self,
+        request: _turn_service_pb2.PutNoteRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.PutNoteResponse, _abc.Awaitable[_turn_service_pb2.PutNoteResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def DeleteNote(
+        self,
+        request: _turn_service_pb2.DeleteNoteRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.DeleteNoteResponse, _abc.Awaitable[_turn_service_pb2.DeleteNoteResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def EraseUser(
+        self,
+        request: _turn_service_pb2.EraseUserRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.EraseUserResponse, _abc.Awaitable[_turn_service_pb2.EraseUserResponse]]:
+        """Removes every session that the user owns or has spoken in, and their notes. The ledger stays.
+        Workers finish what the call does not.
+        """
+
+    @_abc_1.abstractmethod
+    def GetErasure(
+        self,
+        request: _turn_service_pb2.GetErasureRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.GetErasureResponse, _abc.Awaitable[_turn_service_pb2.GetErasureResponse]]: ...
 
 def add_TurnServiceServicer_to_server(servicer: TurnServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

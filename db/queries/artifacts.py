@@ -1,77 +1,150 @@
 """The rows and the quota of artifacts, whose bytes are in S3: reserved, then ready, then swept."""
 
+from collections.abc import Collection
 from datetime import timedelta
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql
 
 from ...contracts.history import Artifact
 from ..database import Database
-from ..pool import Reader
+from ..pool import Connection, Reader
+from ..schema import artifact_shares, artifacts
+from ..statements import Write
 
 # An upload gives up long before this, so the sweep never takes what is being written.
 RESERVATION = timedelta(hours=1)
+_BATCH = 500
+_ABOUT = ("media_type", "size_bytes", "sha256", "name", "pages", "text_id", "text_bytes", "problem")
 
 
 async def reserve(database: Database, account_id: str, root_session_id: str, new: Artifact) -> bool:
     """Take quota for an upload. Returns False if the account has too little."""
     return bool(
         await database.pool.fetchval(
-            """WITH account AS (
-                   UPDATE accounts SET artifact_bytes = artifact_bytes + $5
-                   WHERE id = $2 AND artifact_bytes + $5 <= artifact_quota_bytes RETURNING id)
-               INSERT INTO artifacts (id, account_id, root_session_id, media_type, size_bytes, sha256,
-                   state, sweep_time)
-               SELECT $1, id, $3, $4, $5, $6, 'reserved', now() + $7 FROM account RETURNING true""",
-            *(new.id, account_id, root_session_id, new.media_type, new.size_bytes, new.sha256),
-            RESERVATION,
+            f"""WITH account AS (
+                   UPDATE accounts SET artifact_bytes = artifact_bytes + $6
+                   WHERE id = $2 AND artifact_bytes + $6 <= artifact_quota_bytes RETURNING id)
+               INSERT INTO artifacts (id, account_id, root_session_id, state, sweep_time, {", ".join(_ABOUT)})
+               SELECT $1, id, $3, 'reserved', now() + $4, $5, $6, $7, $8, $9, $10, $11, $12
+               FROM account RETURNING true""",
+            *(new.id, account_id, root_session_id, RESERVATION),
+            *(getattr(new, name) for name in _ABOUT),
         )
     )
 
 
 async def mark_ready(database: Database, artifact_id: str, retention: timedelta) -> bool:
-    """If the sweep has taken the reservation meanwhile, it is sent after the late object too."""
+    """If the sweep has taken the reservation meanwhile, it is sent after the late object too.
+
+    So it is if the session has been deleted, which may have been before the reservation was made.
+    """
     return bool(
         await database.pool.fetchval(
-            """UPDATE artifacts
-               SET state = CASE state WHEN 'reserved' THEN 'ready' ELSE state END,
-                   sweep_time = CASE state WHEN 'reserved' THEN now() + $2 ELSE now() END
+            """UPDATE artifacts a SET (state, sweep_time) = (
+                   SELECT CASE WHEN is_wanted THEN 'ready' ELSE a.state END,
+                       CASE WHEN is_wanted THEN now() + $2 ELSE now() END
+                   FROM (SELECT a.state = 'reserved' AND EXISTS (SELECT FROM sessions
+                       WHERE id = a.root_session_id AND delete_time IS NULL) AS is_wanted) AS verdict)
                WHERE id = $1 RETURNING state = 'ready'""",
             *(artifact_id, retention),
         )
     )
 
 
-async def _give_up(database: Database, which: str, changes: str, *values: object) -> int:
+_a, _ROOT = artifacts.c, sa.bindparam("root", type_=sa.Text)
+_ADOPT = (
+    sa.update(artifacts)
+    .where(_a.root_session_id == _ROOT, _a.state == "reserved")
+    .values(state="ready", sweep_time=sa.func.now() + sa.bindparam("retention", type_=sa.Interval))
+)
+_SHARE = (
+    postgresql.insert(artifact_shares)
+    .from_select(
+        ["root_session_id", "artifact_id"],
+        sa.select(_ROOT.label("root_session_id"), _a.id.label("artifact_id"))
+        .where(_a.id == sa.any_(sa.bindparam("ids", type_=sa.ARRAY(sa.Text))))
+        .where(_a.account_id == sa.bindparam("account_id"), _a.root_session_id != _ROOT)
+        .where(_a.state == "ready")
+        .order_by(_a.id)
+        .with_for_update(read=True, key_share=True, of=artifacts),
+    )
+    .on_conflict_do_nothing()
+)
+
+
+def adopt(root_session_id: str, retention: timedelta) -> Write:
+    """Mark ready what was uploaded for a session before it was created."""
+    return Write(_ADOPT, root=root_session_id, retention=retention)
+
+
+def share(account_id: str, root_session_id: str, artifact_ids: Collection[str]) -> Write:
+    """Those that are another session's will last as long as this one does."""
+    return Write(_SHARE, account_id=account_id, root=root_session_id, ids=sorted(artifact_ids))
+
+
+async def _give_up(connection: Connection, which: str, changes: str, *values: object) -> int:
     """End artifacts and return their quota. Their objects are deleted afterwards."""
-    async with database.begin() as connection:
-        rows = await connection.fetch(
-            f"""UPDATE artifacts SET {changes} WHERE id = ANY(ARRAY(
-                    SELECT id FROM artifacts WHERE state IN ('reserved', 'ready') AND {which}
-                    LIMIT 500 FOR UPDATE SKIP LOCKED))
-                RETURNING account_id, size_bytes""",
-            *values,
+    rows = await connection.fetch(
+        f"""UPDATE artifacts SET {changes}, name = '' WHERE id = ANY(ARRAY(
+                SELECT id FROM artifacts WHERE state IN ('reserved', 'ready') AND {which}
+                LIMIT {_BATCH} FOR UPDATE SKIP LOCKED))
+            RETURNING account_id, size_bytes""",
+        *values,
+    )
+    for account_id in sorted({row[0] for row in rows}):
+        await connection.execute(
+            "UPDATE accounts SET artifact_bytes = artifact_bytes - $2 WHERE id = $1",
+            *(account_id, sum(size for owner, size in rows if owner == account_id)),
         )
-        for account_id in sorted({row[0] for row in rows}):
-            await connection.execute(
-                "UPDATE accounts SET artifact_bytes = artifact_bytes - $2 WHERE id = $1",
-                *(account_id, sum(size for owner, size in rows if owner == account_id)),
-            )
     return len(rows)
 
 
 async def abandon(database: Database, artifact_id: str) -> None:
     """An upload failed. It may yet land, so its object is swept at the reservation's end."""
-    await _give_up(database, "id = $1", "state = 'abandoned'", artifact_id)
+    async with database.begin() as connection:
+        await _give_up(connection, "id = $1", "state = 'abandoned'", artifact_id)
 
 
 async def expire(database: Database) -> int:
     changes = "state = CASE state WHEN 'ready' THEN 'expired' ELSE 'abandoned' END"
-    return await _give_up(database, "sweep_time <= now()", changes)
+    async with database.begin() as connection:
+        return await _give_up(connection, "sweep_time <= now()", changes)
 
 
-async def delete_of_session(database: Database, root_session_id: str) -> int:
-    changes = (
-        "state = 'deleted', sweep_time = CASE state WHEN 'ready' THEN now() ELSE sweep_time END"
-    )
-    return await _give_up(database, "root_session_id = $1", changes, root_session_id)
+async def release_session(database: Database, root_session_id: str) -> int:
+    """Let go of a batch of what a session owns or shares, and delete what no other session shares.
+
+    An artifact's row is the lock on its shares.
+    """
+    async with database.begin() as connection:
+        rows = await connection.fetch(
+            f"""SELECT id FROM artifacts WHERE id = ANY(ARRAY(
+                    SELECT id FROM artifacts WHERE root_session_id = $1 AND state IN ('reserved', 'ready')
+                    UNION ALL SELECT artifact_id FROM artifact_shares WHERE root_session_id = $1
+                    LIMIT {_BATCH}))
+                ORDER BY id FOR UPDATE""",
+            root_session_id,
+        )
+        if not (ids := [row["id"] for row in rows]):
+            return 0
+        await connection.execute(
+            "DELETE FROM artifact_shares WHERE root_session_id = $1 AND artifact_id = ANY($2)",
+            *(root_session_id, ids),
+        )
+        await connection.execute(
+            """UPDATE artifacts SET root_session_id = coalesce(
+                   (SELECT root_session_id FROM artifact_shares WHERE artifact_id = id LIMIT 1), $1)
+               WHERE root_session_id = $1 AND id = ANY($2)""",
+            *(root_session_id, ids),
+        )
+        changes = (
+            "state = 'deleted', sweep_time = CASE state WHEN 'ready' THEN now() ELSE sweep_time END"
+        )
+        await _give_up(
+            connection, "root_session_id = $1 AND id = ANY($2)", changes, root_session_id, ids
+        )
+    return len(ids)
 
 
 async def objects_to_delete(reader: Reader) -> list[tuple[str, str]]:
@@ -90,12 +163,14 @@ async def mark_swept(reader: Reader, artifact_ids: list[str]) -> None:
 async def find_artifact(
     reader: Reader, account_id: str, artifact_id: str, root_session_id: str | None = None
 ) -> Artifact | None:
+    """With a session, only one that it owns or shares."""
     row = await reader.fetchrow(
-        """SELECT id, media_type, size_bytes, sha256,
+        f"""SELECT id, {", ".join(_ABOUT)},
                CASE WHEN state <> 'ready' THEN state WHEN sweep_time <= now() THEN 'expired' ELSE '' END
                AS unavailable_reason
            FROM artifacts WHERE id = $1 AND account_id = $2 AND state NOT IN ('reserved', 'abandoned')
-           AND root_session_id = coalesce($3, root_session_id)""",
+           AND (root_session_id = coalesce($3, root_session_id)
+               OR EXISTS (SELECT FROM artifact_shares WHERE (root_session_id, artifact_id) = ($3, $1)))""",
         *(artifact_id, account_id, root_session_id),
     )
     return Artifact(**row) if row else None

@@ -1,42 +1,71 @@
 """A session's history."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 
 import sqlalchemy as sa
 from asyncpg import Record
 
 from ...contracts.history import Compaction, Entry
-from ..formats import ITEM
+from ...contracts.progress import ContextState
+from ..formats import CONTEXT, ITEM
 from ..pages import PagedQuery, byte_size
 from ..pool import Reader
-from ..schema import history
+from ..schema import history, turns
 from ..statements import Write, insert_into
 
 _h = history.c
 _SELECT = "SELECT position, turn_id, item FROM history WHERE session_id = $1"
+# The first release stored no time.
+TIME = sa.func.coalesce(
+    _h.time, sa.select(turns.c.create_time).where(turns.c.id == _h.turn_id).scalar_subquery()
+).label("time")
+_ITEMS = sa.select(_h.position, _h.turn_id, _h.item, TIME).where(
+    _h.session_id == sa.bindparam("session_id")
+)
 _NEXT_POSITION = sa.func.lead(_h.position).over(order_by=_h.position, rows=(None, 0))
 _LIST = PagedQuery(
-    sa.select(_h.position, _h.turn_id, _h.item, _NEXT_POSITION.label("next_position")).where(
-        _h.session_id == sa.bindparam("session_id"), _h.position > sa.bindparam("after")
+    _ITEMS.add_columns(_NEXT_POSITION.label("next_position")).where(
+        _h.position > sa.bindparam("after")
     ),
     order=_h.position,
     size=byte_size(_h.item),
 )
-_APPEND = insert_into(history, ["session_id"], ["position", "turn_id", "item"])
+_LIST_BACKWARDS = PagedQuery(
+    _ITEMS.where(_h.position < sa.bindparam("before")),
+    order=_h.position.desc(),
+    size=byte_size(_h.item),
+)
+_APPEND = insert_into(history, ["session_id"], ["position", "turn_id", "item", "time", "context"])
 
 
 def _entry(row: Record) -> Entry:
-    return Entry(row["position"], row["turn_id"], ITEM.load(row["item"]))
+    return Entry(row["position"], row["turn_id"], ITEM.load(row["item"]), row.get("time"))
 
 
-def append(session_id: str, entries: Sequence[Entry]) -> Write:
+def append(
+    session_id: str, entries: Sequence[Entry], now: datetime, contexts: Mapping[int, ContextState]
+) -> Write:
+    """`contexts` has, for some positions, the session's state just before them."""
+    states = [contexts.get(entry.position) for entry in entries]
     return Write(
         _APPEND,
         session_id=session_id,
         position=[entry.position for entry in entries],
         turn_id=[entry.turn_id for entry in entries],
         item=[ITEM.dump(entry.item) for entry in entries],
+        time=[entry.time or now for entry in entries],
+        context=[state and CONTEXT.dump(state) for state in states],
     )
+
+
+async def read_backwards(
+    reader: Reader, session_id: str, before: int, count: int, /
+) -> tuple[list[Entry], bool]:
+    rows, has_next = await _LIST_BACKWARDS.fetch(
+        reader, count, session_id=session_id, before=before
+    )
+    return [_entry(row) for row in rows], has_next
 
 
 async def read_history(

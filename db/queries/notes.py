@@ -40,6 +40,17 @@ async def texts(reader: Reader, notebook: Notebook, wanted: tuple[str, ...]) -> 
     return {r["name"]: r["body"].decode() for r in await reader.fetch(query, *notebook, wanted)}
 
 
+async def list_own(
+    reader: Reader, notebook: Notebook, after: str, count: int
+) -> list[tuple[str, str]]:
+    """The names and texts of the notes that are this notebook's to change."""
+    rows = await reader.fetch(
+        f"SELECT name, body FROM {_VISIBLE} WHERE is_users = ($3 <> '') AND name > $4 ORDER BY name LIMIT $5",
+        *(*notebook, after, count),
+    )
+    return [(row["name"], row["body"].decode()) for row in rows]
+
+
 def put(notebook: Notebook, name: str, text: str) -> Write:
     """Empty text deletes the note."""
     table, key = (

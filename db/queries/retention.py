@@ -28,7 +28,7 @@ async def _delete_all(database: Database, table: str, which: str, *values: objec
 
 async def purge(database: Database, root_session_id: str) -> None:
     """Remove a hidden session. What a crash leaves here, the sweep finishes."""
-    while await artifacts.delete_of_session(database, root_session_id):
+    while await artifacts.release_session(database, root_session_id):
         pass
     tree = [row[0] for row in await database.pool.fetch(_TREE, root_session_id)]
     for table in _CONTENT:
@@ -50,6 +50,12 @@ async def purge(database: Database, root_session_id: str) -> None:
         """DELETE FROM sessions WHERE id = ANY($1)
            AND NOT EXISTS (SELECT FROM turns WHERE session_id = ANY($1))""",
         tree,
+    )
+
+
+async def delete_notes_of(database: Database, account_id: str, user: str) -> None:
+    await _delete_all(
+        database, "user_notes", "(account_id, user_name) = ($1, $2)", account_id, user
     )
 
 

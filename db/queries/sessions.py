@@ -1,32 +1,58 @@
 """Sessions."""
 
 import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cache
+from typing import NamedTuple
 
 import sqlalchemy as sa
 from asyncpg import Record
 
 from ...contracts import pb
 from ...contracts.errors import NotFound
+from ...rules.agent_names import AgentName
 from .. import statements
 from ..pages import PagedQuery, byte_size
 from ..pool import Reader
 from ..rows import SESSION, SessionRow
-from ..schema import sessions, turns
+from ..schema import agents, session_details, session_labels, session_users, sessions, turns
 from ..statements import Statement, Write
+from .agents import LAST_VERSION
 
-_s = sessions.c
-_IS_STOPPING = sa.select(turns.c.end_time.is_not(None)).where(turns.c.id == _s.active_turn_id)
-_VISIBLE = sa.select(
-    *_s["id", "agent", "workspace", "title", "active_turn_id", "queue", "last_sequence", "labels"],
-    *_s["create_time", "parent_id", "muted_notes", "charged_micros"],
-    _IS_STOPPING.label("is_stopping"),
-).where(_s.account_id == sa.bindparam("account_id"), _s.delete_time.is_(None))
-_FIND = Statement(_VISIBLE.where(_s.id == sa.bindparam("id")))
-_ROOTS = _VISIBLE.where(_s.parent_id.is_(None), _s.id < sa.bindparam("before"))
-_LIST, _LIST_IN_WORKSPACE = (
-    PagedQuery(rows, order=_s.id.desc(), size=byte_size(_s.agent, _s.labels, _s.muted_notes))
-    for rows in (_ROOTS, _ROOTS.where(_s.workspace == sa.bindparam("workspace")))
+_s, _d, _a = sessions.c, session_details.c, agents.c
+_NONE = sa.literal_column("''", sa.Text)
+_stored = (
+    sa.select(_a.body, _a.version)
+    .where(_a.account_id == _d.account_id, _a.name == _d.agent_name)
+    .where(_a.version <= sa.func.coalesce(sa.func.nullif(_d.agent_version, 0), LAST_VERSION))
+    .order_by(_a.version.desc())
+    .limit(1)
+    .lateral("stored")
 )
+# A delegate's session has no details.
+WITH_AGENT = sessions.outerjoin(session_details).outerjoin(_stored, sa.true())
+_BODY = sa.func.coalesce(_stored.c.body, _s.agent)
+AGENT = (_BODY.label("agent"), sa.func.coalesce(_stored.c.version, 0).label("version"))
+_READ_AGENT = Statement(
+    sa.select(*AGENT).select_from(WITH_AGENT).where(_s.id == sa.bindparam("id"))
+)
+
+_IS_STOPPING = sa.select(turns.c.end_time.is_not(None)).where(turns.c.id == _s.active_turn_id)
+_VISIBLE = (
+    sa.select(
+        *_s["id", "workspace", "title", "active_turn_id", "queue", "last_sequence", "labels"],
+        *_s["create_time", "parent_id", "muted_notes", "charged_micros"],
+        *_d["user_name", "agent_name", "agent_version", "forked_from_id"],
+        sa.func.coalesce(_d.update_time, _s.idle_since, _s.create_time).label("update_time"),
+        _BODY.label("agent"),
+        _IS_STOPPING.label("is_stopping"),
+    )
+    .select_from(WITH_AGENT)
+    .where(_s.account_id == sa.bindparam("account_id"), _s.delete_time.is_(None))
+)
+_FIND = Statement(_VISIBLE.where(_s.id == sa.bindparam("id")))
 # Every id sorts before this, in any collation.
 _LAST_ID = "sez"
 
@@ -46,6 +72,10 @@ def _message(row: Record) -> pb.Session:
         parent_session_id=row["parent_id"] or "",
         muted_notes=row["muted_notes"],
         charged_micros=row["charged_micros"],
+        user=row["user_name"],
+        update_time=row["update_time"],
+        agent_name=str(AgentName(row["agent_name"] or "", row["agent_version"] or 0)),
+        forked_from_session_id=row["forked_from_id"],
     )
 
 
@@ -55,19 +85,95 @@ async def get_session(reader: Reader, account_id: str, session_id: str) -> pb.Se
     raise NotFound("session", session_id)
 
 
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """Which root sessions to list, newest first."""
+
+    account_id: str
+    workspace: str | None = None
+    user: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    # The last page ended at this session. With a time, the list is in the order of activity.
+    before_id: str = ""
+    before_time: datetime | None = None
+
+
+@cache
+def _list(
+    has_workspace: bool, has_user: bool, label_count: int, is_by_activity: bool
+) -> PagedQuery:
+    """Each filter and each order has an index, and Postgres chooses which of them leads."""
+    before_id = sa.bindparam("before_id", type_=sa.Text)
+    rows = _VISIBLE.where(_s.parent_id.is_(None), _d.account_id == _s.account_id)
+    if has_workspace:
+        rows = rows.where(_s.workspace == sa.bindparam("workspace"))
+    if has_user:
+        rows = rows.where(_d.user_name == sa.bindparam("user"), _d.user_name != _NONE)
+    # The first label may lead. Any others only filter, so that planning stays cheap.
+    if label_count:
+        label = session_labels.c
+        is_first = sa.and_(label.key == sa.bindparam("key"), label.value == sa.bindparam("value"))
+        rows = rows.where(label.session_id == _s.id, label.account_id == _s.account_id, is_first)
+    if label_count > 1:
+        rows = rows.where(sa.text("CAST(sessions.labels AS jsonb) @> CAST(:labels AS jsonb)"))
+    size = byte_size(_BODY, _s.labels, _s.muted_notes)
+    if is_by_activity:
+        before = sa.tuple_(sa.bindparam("before_time", type_=_d.update_time.type), before_id)
+        rows = rows.where(sa.tuple_(_d.update_time, _d.session_id) < before)
+        return PagedQuery(rows, [_d.update_time.desc(), _d.session_id.desc()], size)
+    # Postgres does not carry an inequality from one side of a join to the other.
+    ids = [_s.id, *[_d.session_id] * has_user, *[session_labels.c.session_id] * bool(label_count)]
+    return PagedQuery(rows.where(*(each < before_id for each in ids)), _s.id.desc(), size)
+
+
 async def list_sessions(
-    reader: Reader, account_id: str, workspace: str | None, before: str, count: int
+    reader: Reader, wanted: Wanted, count: int
 ) -> tuple[list[pb.Session], bool]:
-    """A page, newest first, and whether more follow."""
-    query = _LIST if workspace is None else _LIST_IN_WORKSPACE
+    """A page, and whether more follow."""
+    labels, is_by_activity = dict(wanted.labels), wanted.before_time is not None
+    query = _list(
+        wanted.workspace is not None, bool(wanted.user), min(len(labels), 2), is_by_activity
+    )
+    key, value = await _rarest(reader, wanted.account_id, labels)
     rows, has_next = await query.fetch(
-        reader, count, account_id=account_id, workspace=workspace, before=before or _LAST_ID
+        reader,
+        count,
+        account_id=wanted.account_id,
+        workspace=wanted.workspace,
+        user=wanted.user,
+        key=key,
+        value=value,
+        labels=json.dumps(labels),
+        before_id=wanted.before_id or _LAST_ID,
+        before_time=wanted.before_time,
     )
     return [_message(row) for row in rows], has_next
 
 
-async def read_agent(reader: Reader, session_id: str) -> bytes:
-    return bytes(await reader.fetchval("SELECT agent FROM sessions WHERE id = $1", session_id))
+async def _rarest(reader: Reader, account_id: str, labels: Mapping[str, str]) -> tuple[str, str]:
+    """The label that the fewest sessions have, counting to a thousand."""
+    if len(labels) < 2:
+        return next(iter(labels.items()), ("", ""))
+    [(key, value)] = await reader.fetch(
+        """SELECT key, value FROM unnest($2::text[], $3::text[]) AS wanted (key, value)
+           ORDER BY (SELECT count(*) FROM (SELECT FROM session_labels l
+               WHERE (l.account_id, l.key, l.value) = ($1, wanted.key, wanted.value)
+               ORDER BY l.session_id LIMIT 1000) AS some_of_them)
+           LIMIT 1""",
+        *(account_id, [*labels], [*labels.values()]),
+    )
+    return key, value
+
+
+class SessionAgent(NamedTuple):
+    agent: bytes
+    # Of the stored agent, if it is one.
+    version: int
+
+
+async def read_agent(reader: Reader, session_id: str) -> SessionAgent:
+    [row] = await reader.fetch(*_READ_AGENT(id=session_id))
+    return SessionAgent(*row)
 
 
 async def read_title(reader: Reader, session_id: str) -> str:
@@ -84,7 +190,7 @@ async def find_delegate(reader: Reader, parent_id: str, name: str) -> str | None
     return session_id
 
 
-def columns_of(given: pb.Session | pb.CreateSessionRequest) -> dict[str, object]:
+def columns_of(given: pb.Session) -> dict[str, object]:
     """The columns that a caller sets, which `SessionRow` leaves out because they can be large."""
     return {
         "agent": given.agent.SerializeToString(),
@@ -92,6 +198,29 @@ def columns_of(given: pb.Session | pb.CreateSessionRequest) -> dict[str, object]
         "labels": json.dumps(dict(given.labels)),
         "muted_notes": list(given.muted_notes),
     }
+
+
+def put_details(session: SessionRow, given: pb.Session) -> Write:
+    name = AgentName.parse(given.agent_name) if given.agent_name else AgentName("")
+    return statements.upsert(
+        session_details,
+        {"session_id": session.id},
+        account_id=session.account_id,
+        user_name=given.user,
+        agent_name=name.name,
+        agent_version=name.version,
+        forked_from_id=given.forked_from_session_id,
+    )
+
+
+_ADD_USERS = statements.insert_into(session_users, ["session_id", "account_id"], ["user_name"])
+
+
+def add_users(session: SessionRow, users: Collection[str]) -> Write:
+    """Of a new session. A trigger adds those who speak in it later."""
+    return Write(
+        _ADD_USERS, session_id=session.id, account_id=session.account_id, user_name=sorted(users)
+    )
 
 
 def insert(session: SessionRow, **columns: object) -> Write:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from functools import cache
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from ...contracts.errors import NotFound
 from ...contracts.history import Item, UserMessage
-from ...contracts.turns import TurnSetup
+from ...contracts.turns import State, TurnSetup
 from .. import statements
 from ..formats import ITEM, load_setup, setup_columns
 from ..pages import PagedQuery, byte_size
@@ -24,11 +26,37 @@ _VISIBLE = (
     .where(sessions.c.delete_time.is_(None))
 )
 _FIND = Statement(_VISIBLE.where(_t.id == sa.bindparam("id")))
+_SIZE = byte_size(_t.output, _t.progress)
+_STATES = sa.bindparam("states", type_=sa.ARRAY(sa.Text))
 _LIST = PagedQuery(
-    _VISIBLE.where(_t.session_id == sa.bindparam("id"), _t.first_sequence > sa.bindparam("after")),
+    _VISIBLE.where(_t.session_id == sa.bindparam("id"), _t.first_sequence > sa.bindparam("after"))
+    .where(_t.state == sa.any_(_STATES))
+    .where(_t.user_name == sa.func.coalesce(sa.bindparam("user"), _t.user_name)),
     order=_t.first_sequence,
-    size=byte_size(_t.output, _t.progress),
+    size=_SIZE,
 )
+# Every id sorts before this, in any collation.
+_LAST_ID = "turz"
+
+
+@cache
+def _list_of_account(has_user: bool) -> PagedQuery:
+    """An index has the turns of each state in order, so this merges a page from each."""
+    user = "AND user_name = :user AND user_name <> ''" if has_user else ""
+    is_among_the_newest = sa.text(f"""turns.id = ANY(ARRAY(
+        SELECT newest.id FROM unnest(CAST(:states AS text[])) AS wanted, LATERAL (
+            SELECT t.id FROM turns t WHERE t.account_id = :account_id AND state = wanted {user}
+            AND parent_turn_id IS NULL AND t.id < :before
+            AND (SELECT delete_time IS NULL FROM sessions WHERE id = t.session_id)
+            ORDER BY t.id DESC LIMIT :count + 1
+        ) AS newest ORDER BY newest.id DESC LIMIT :count + 1))""")
+    return PagedQuery(sa.select(*TURN.columns).where(is_among_the_newest), _t.id.desc(), _SIZE)
+
+
+class Wanted(NamedTuple):
+    account_id: str
+    user: str | None
+    states: list[State]
 
 
 async def find_turn(reader: Reader, account_id: str | None, turn_id: str) -> TurnRow:
@@ -37,13 +65,22 @@ async def find_turn(reader: Reader, account_id: str | None, turn_id: str) -> Tur
     raise NotFound("turn", turn_id)
 
 
-async def list_turns(
-    reader: Reader, account_id: str, session_id: str, after: int, count: int
+async def list_of_session(
+    reader: Reader, wanted: Wanted, session_id: str, after: int, count: int
 ) -> tuple[list[TurnRow], bool]:
     """A page of those whose first event is past `after`, and whether more follow."""
     rows, has_next = await _LIST.fetch(
-        reader, count, account_id=account_id, id=session_id, after=after
+        reader, count, **wanted._asdict(), id=session_id, after=after
     )
+    return [TURN.load(row) for row in rows], has_next
+
+
+async def list_of_account(
+    reader: Reader, wanted: Wanted, before: str, count: int
+) -> tuple[list[TurnRow], bool]:
+    """A page of root turns, newest first, and whether more follow."""
+    query = _list_of_account(wanted.user is not None)
+    rows, has_next = await query.fetch(reader, count, **wanted._asdict(), before=before or _LAST_ID)
     return [TURN.load(row) for row in rows], has_next
 
 

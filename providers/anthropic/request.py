@@ -68,11 +68,19 @@ def body(config: ProviderConfig, request: ModelRequest) -> Json:
             "output_config": without_empty(output),
             "container": container,
             "tools": tools,
-            "tool_choice": {"type": "none"} if tools and request.tools_off else None,
+            "tool_choice": _tool_choice(request) if tools else None,
             "system": system if request.instructions.strip() else None,
             "messages": messages,
         }
     )
+
+
+def _tool_choice(request: ModelRequest) -> Json | None:
+    if request.tools_off:
+        return {"type": "none"}
+    if request.forced_tool == "required":
+        return {"type": "any"}
+    return {"type": "tool", "name": request.forced_tool} if request.forced_tool else None
 
 
 def _thinking(request: ModelRequest) -> tuple[Json, str]:
@@ -85,6 +93,9 @@ def _thinking(request: ModelRequest) -> tuple[Json, str]:
     effort = families.nearest(asked, model.efforts)
     if model.thinking == "adaptive":
         return {"type": "adaptive", "display": "summarized"}, effort
+    if request.forced_tool:
+        # Anthropic refuses that beside a budget for thinking.
+        return {}, effort
     # The budget is a part of the output cap, and a quarter of that is left for the answer.
     budget = min(_BUDGETS[asked], request.max_output_tokens * 3 // 4)
     return {"type": "enabled", "budget_tokens": budget} if budget >= _LEAST_BUDGET else {}, effort
@@ -132,7 +143,10 @@ def _content(request: ModelRequest, item: PromptItem) -> list[Json]:
 def _parts(request: ModelRequest, parts: Sequence[Part]) -> list[Json]:
     blocks: list[Json] = []
     for part in parts:
-        if isinstance(part, Artifact):
+        if isinstance(part, Artifact) and (pdf := request.pdfs.get(part.id)):
+            source = {"type": "base64", "media_type": "application/pdf", "data": pdf.base64}
+            blocks.append({"type": "document", "source": source})
+        elif isinstance(part, Artifact):
             image = request.images[part.id]
             source = {"type": "base64", "media_type": image.media_type, "data": image.base64}
             blocks.append({"type": "image", "source": source})

@@ -10,7 +10,7 @@ from ...contracts.history import Part, Reasoning, Step, Text, ToolOutput
 from ...contracts.models import ModelRequest, PromptItem, ToolSpec
 from .. import families, provider_tools, schemas
 from ..dialects import dialect_of
-from ..protocol import Json, only_text, replayable, without_empty
+from ..protocol import Json, only_text, openai_tool_choice, replayable, without_empty
 
 # Gemini wants a signature on every call, and documents this one for calls that it did not make.
 _FOREIGN_CALL = {"google": {"thought_signature": "skip_thought_signature_validator"}}
@@ -32,6 +32,7 @@ def body(config: ProviderConfig, request: ModelRequest) -> Json:
     tools += provider_tools.definitions(config, request)
     has_new_cap = dialect in ("openai", "groq") or (dialect == "azure" and not is_mistral)
     schema = schemas.openai_output(request.output_schema, dialect)
+    named = {"type": "function", "function": {"name": request.forced_tool}}
     return without_empty(
         {
             "model": upstream,
@@ -48,7 +49,7 @@ def body(config: ProviderConfig, request: ModelRequest) -> Json:
             **_reasoning(request, dialect),
             **provider_tools.shared_cap(config, request),
             "tools": tools,
-            "tool_choice": "none" if tools and request.tools_off else None,
+            "tool_choice": openai_tool_choice(request, named) if tools else None,
             "messages": _Conversation(request, dialect, is_mistral).messages(),
         }
     )
@@ -56,7 +57,8 @@ def body(config: ProviderConfig, request: ModelRequest) -> Json:
 
 def _reasoning(request: ModelRequest, dialect: Dialect) -> Json:
     effort = request.effort
-    if effort == "none" and dialect == "deepseek":
+    # DeepSeek refuses to force a tool while it thinks.
+    if dialect == "deepseek" and (effort == "none" or request.forced_tool):
         return {"thinking": {"type": "disabled"}}
     if effort == "none" and (
         dialect in ("vllm", "llama.cpp") or (request.model.profile and dialect == "generic")
@@ -104,6 +106,8 @@ class _Conversation:
     def _part(self, part: Part) -> Json:
         if isinstance(part, Text):
             return {"type": "text", "text": part.text}
+        if pdf := self.request.pdfs.get(part.id):
+            return {"type": "file", "file": {"filename": pdf.name, "file_data": pdf.url}}
         return {"type": "image_url", "image_url": {"url": self.request.images[part.id].url}}
 
     def _assistant(self, step: Step) -> Json | None:

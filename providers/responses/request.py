@@ -16,7 +16,7 @@ from ...contracts.history import (
 from ...contracts.models import ModelRequest
 from .. import families, provider_tools, schemas
 from ..dialects import dialect_of
-from ..protocol import Json, only_text, replayable, without_empty
+from ..protocol import Json, only_text, openai_tool_choice, replayable, without_empty
 
 # OpenAI refuses a lower cap.
 _LEAST_OUTPUT_TOKENS = 16
@@ -39,6 +39,7 @@ def body(config: ProviderConfig, request: ModelRequest) -> Json:
     summary = {} if effort == "none" else {"summary": "auto"}
     schema = schemas.openai_output(request.output_schema, dialect)
     output = {"type": "json_schema", "name": "output", "schema": schema, "strict": False}
+    named = {"type": "function", "name": request.forced_tool}
     return without_empty(
         {
             "model": upstream,
@@ -55,7 +56,7 @@ def body(config: ProviderConfig, request: ModelRequest) -> Json:
             "instructions": request.instructions,
             **provider_tools.shared_cap(config, request),
             "tools": tools,
-            "tool_choice": "none" if tools and request.tools_off else None,
+            "tool_choice": openai_tool_choice(request, named) if tools else None,
             "input": _input(request),
         }
     )
@@ -100,4 +101,6 @@ def _input(request: ModelRequest) -> list[Json]:
 def _part(request: ModelRequest, part: Part) -> Json:
     if isinstance(part, Text):
         return {"type": "input_text", "text": part.text}
+    if pdf := request.pdfs.get(part.id):
+        return {"type": "input_file", "filename": pdf.name, "file_data": pdf.url}
     return {"type": "input_image", "image_url": request.images[part.id].url, "detail": "auto"}

@@ -41,6 +41,7 @@ def read(request: Request, earlier_input: list[Json]) -> None:
             _read_anthropic(request)
         else:
             _read_responses(request, [*earlier_input, *body["input"]])
+        _read_tool_choice(request)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise Malformed(f"the request has the wrong shape: {error!r}") from None
     require(request.messages, "there must be at least one message")
@@ -68,6 +69,30 @@ def _check_pairs(messages: list[Message]) -> None:
     require(not unanswered, f"the calls {unanswered} have no results")
 
 
+def _pdf(part: Json) -> bytes:
+    if source := part.get("source"):
+        require(source["media_type"] == "application/pdf", "a document must be application/pdf")
+        encoded = source["data"]
+    else:
+        file = part.get("file", part)
+        require(file["filename"].lower().endswith(".pdf"), "the file's type is not supported")
+        head, _, encoded = file["file_data"].partition(",")
+        require(head == "data:application/pdf;base64", "file_data must be a data URL of a PDF")
+    data = base64.b64decode(encoded, validate=True)
+    require(data.startswith(b"%PDF-"), "the PDF specified was not valid")
+    require(b"/Encrypt" not in data, "the PDF specified is password protected")
+    return data
+
+
+def _read_tool_choice(request: Request) -> None:
+    choice = request.body.get("tool_choice", "auto")
+    if isinstance(choice, dict):
+        named = choice["function"] if request.api == "openai-chat" else choice
+        choice = {"any": "required"}.get(choice["type"]) or named.get("name", choice["type"])
+    require(choice in ("auto", "none", "required", *request.tools), f"there is no tool {choice}")
+    request.tool_choice = choice
+
+
 def _add_content(message: Message, content: Any) -> Message:
     parts: list[Json] = [{"text": content}] if isinstance(content, str) else content or []
     for part in parts:
@@ -75,6 +100,9 @@ def _add_content(message: Message, content: Any) -> Message:
             continue
         if "text" in part:
             message.text += ("\n\n" if message.text else "") + part["text"]
+            continue
+        if part["type"] in ("file", "input_file", "document"):
+            message.pdfs.append(_pdf(part))
             continue
         url = part.get("image_url") or f",{part['source']['data']}"
         encoded = (url if isinstance(url, str) else url["url"]).partition(",")[2]
@@ -101,7 +129,10 @@ def _read_chat(request: Request) -> None:
         message.reasoning = [
             sent[name] for name in ("reasoning_content", "reasoning") if sent.get(name)
         ]
-        require(message.role == "user" or not message.images, "only user messages may have images")
+        has_media = message.images or message.pdfs
+        require(
+            message.role == "user" or not has_media, "only user messages may have images or files"
+        )
         require(
             sent.get("content") is not None or message.calls, "a message needs content or calls"
         )

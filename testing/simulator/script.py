@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -117,6 +118,11 @@ class Reply:
     search: Sequence[str] = ()
 
 
+def page_count(pdf: bytes) -> int:
+    """Roughly: it misses pages that lie in compressed object streams."""
+    return len(re.findall(rb"/Type\s*/Page\b", pdf)) or 1
+
+
 @dataclass
 class Message:
     """One message of a request, the same for every protocol."""
@@ -129,6 +135,7 @@ class Message:
     images: list[bytes] = field(default_factory=list)
     # The opaque reasoning that was replayed.
     reasoning: list[str] = field(default_factory=list)
+    pdfs: list[bytes] = field(default_factory=list)
 
 
 @dataclass
@@ -143,6 +150,8 @@ class Request:
     # The whole conversation, also where only a delta was sent.
     messages: list[Message] = field(default_factory=list)
     tools: list[str] = field(default_factory=list)
+    # `auto`, `none`, `required` or a tool's name, in whichever form it was sent.
+    tool_choice: str = "auto"
     max_output_tokens: int = 0
     # Why it was refused as malformed, if it was, and the field that is to blame.
     rejection: str = ""
@@ -173,5 +182,5 @@ class Request:
             self.instructions,
             *(m.text + "".join(c.text for c in m.calls) for m in self.messages),
         ]
-        images = sum(len(message.images) for message in self.messages)
+        images = sum(len(m.images) + sum(map(page_count, m.pdfs)) for m in self.messages)
         return sum(len(text.encode(errors="replace")) // 4 + 4 for text in said) + 800 * images

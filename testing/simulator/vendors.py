@@ -11,7 +11,7 @@ from jsonschema import Draft202012Validator, SchemaError
 
 from ...contracts.config import Dialect
 from .conversations import require
-from .script import Json, Request
+from .script import Json, Request, page_count
 
 _COMBINATIONS = {"anyOf", "oneOf", "allOf"}
 _NOT_DECODABLE = {
@@ -151,6 +151,8 @@ def _check_anthropic(request: Request) -> None:
     betas = request.headers.get("anthropic-beta", "").split(",")
     is_fast = body.get("speed") == "fast"
     require(not is_fast or "fast-mode-2026-02-01" in betas, "speed: Extra inputs are not permitted")
+    pages = sum(page_count(pdf) for message in request.messages for pdf in message.pdfs)
+    require(pages <= 100, "A maximum of 100 PDF pages may be provided.")
     if request.model.startswith("claude-"):
         _check_claude(request.model.removeprefix("claude-"), body)
 
@@ -187,7 +189,14 @@ def _check_decodable(schema: Json) -> None:
 
 def _check_claude(name: str, body: Json) -> None:
     types, efforts = next(taken for names, taken in _CLAUDES.items() if name.startswith(names))
+    is_forced = body.get("tool_choice", {}).get("type") in ("any", "tool")
+    require(
+        not (is_forced and name.startswith(("opus-5-5", "sonnet-5-5", "fable-5-", "mythos-5-"))),
+        'tool_choice: type "tool" and "any" are not supported for this model.',
+    )
     if thinking := body.get("thinking"):
+        problem = "Thinking may not be enabled when tool_choice forces tool use."
+        require(not (is_forced and thinking["type"] == "enabled"), problem)
         kind = thinking["type"]
         require(kind in types.split(), f'"thinking.type.{kind}" is not supported for this model.')
         fits = kind != "enabled" or 1024 <= thinking["budget_tokens"] < body["max_tokens"]

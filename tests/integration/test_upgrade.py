@@ -169,6 +169,34 @@ class Conversation(Case):
         assert (request.instructions, request.tools) == ("Be brief.", ["lookup"])
 
 
+class FoundForkedAndErased(Case):
+    """Of sessions that the release made, before the migration and after it."""
+
+    async def store(self):
+        self.client, self.sessions = await self.site.new_account("umbrella", DOLLAR), []
+        await self.after_migration()
+
+    async def after_migration(self):
+        session = await self.client.create_session(tools=["ask_user"], labels={"plan": "é"})
+        await ask(session, ["First", Image(picture(seed=4))], user="ada")
+        second = await session.start(use("ask_user", question="Which?"), user="ada")
+        await self.site.waiting(second, pb.WAIT_REASON_ACTION, self.client)
+        # Nothing but this input names her.
+        await session.start("Nul\0", user='eve "\\', if_busy=pb.IF_BUSY_STEER)
+        self.sessions.append((session, second.turn.id))
+
+    async def check(self):
+        found = await self.client.list_sessions(labels={"plan": "é"}, order_by="update_time")
+        assert [each.id for each in found] == [session.id for session, _ in self.sessions[::-1]]
+        forks = [await session.fork(turn_id) for session, turn_id in self.sessions]
+        await self.client.erase_user('eve "\\')
+        assert {each.id for each in await self.client.list_sessions()} == {f.id for f in forks}
+        for fork in forks:
+            await ask(fork, "Forked")
+            assert self.site.model_request("Forked").messages[0].images == [picture(seed=4)]
+            assert all(item.time.seconds for item in await fork.history())
+
+
 class DeletedSession(Case):
     async def store(self):
         self.session = await self.site.session()
@@ -601,6 +629,7 @@ class Sinks(Case):
 
 CASES = [
     Conversation,
+    FoundForkedAndErased,
     DeletedSession,
     NamedDelegate,
     Compaction,

@@ -41,3 +41,22 @@ class Scripted(hooks.Hook):
 
     async def on_turn_end(self, turn, ended):
         await self.act("on_turn_end", f":{ended.output}")
+
+
+class Moderator(hooks.Hook):
+    """The input's first word says what to do with it."""
+
+    def __init__(self, log):
+        self.log = log
+
+    async def before_turn(self, turn, input):
+        word = input.input[0].text.split()[0]
+        with Path(self.log).open("a") as file:
+            file.write(f"{word}:{input.user}\n")
+        if word == "raise":
+            raise RuntimeError("the hook broke")
+        if word == "hang":
+            await asyncio.Future()
+        return (
+            getattr(hooks, word)("by the moderator") if word in ("Deny", "Stop", "Guide") else None
+        )

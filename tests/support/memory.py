@@ -17,6 +17,7 @@ from turngate.db.formats import ITEM, load_setup
 from turngate.db.queries.actions import StoredAction
 from turngate.db.queries.events import NewEvent
 from turngate.db.queries.model_calls import _CALL
+from turngate.db.queries.sessions import SessionAgent
 from turngate.db.rows import SESSION, TURN
 from turngate.db.snapshots import Snapshot
 from turngate.rules.funds import Funds
@@ -93,7 +94,7 @@ class Memory:
                 del rows[input_id]
         elif statement.is_update:
             rows[values["id"]] |= values
-        elif name != "spend":
+        elif "id" in values:
             assert rows.setdefault(values["id"], values) is values
 
     def _store_account(self, values):
@@ -143,7 +144,7 @@ class Memory:
         return False
 
     def read_agent(self, session_id):
-        return self.tables["sessions"][session_id]["agent"]
+        return SessionAgent(self.tables["sessions"][session_id]["agent"], 0)
 
     def find_delegate(self, parent_id, name):
         found = (s for s in self.tables["sessions"].values() if s.get("parent_id") == parent_id)

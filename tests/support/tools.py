@@ -14,7 +14,7 @@ from pathlib import Path
 from PIL import Image as Picture
 from pydantic import Field
 
-from turngate.tools import Image, ToolContext, ToolError
+from turngate.tools import File, Image, ToolContext, ToolError
 
 
 async def lookup(key: str) -> str:
@@ -104,3 +104,7 @@ def screenshot(seed: int = 0, width: int = 64, format: str = "PNG", noise: bool 
 
 def long_output(lines: int) -> str:
     return "".join(f"line {number} é\n" for number in range(lines))
+
+
+def fetch(path: str) -> dict:
+    return {"found": File(Path(path).read_bytes(), path)}

@@ -13,6 +13,7 @@ from turngate.contracts import pb
 from turngate.contracts.config import TurnsConfig
 from turngate.contracts.errors import Refusal
 from turngate.contracts.history import Call, Message, Step, Text, ToolOutput, UserMessage
+from turngate.contracts.ids import new_id
 from turngate.contracts.messages import FINAL_STATES
 from turngate.contracts.models import FailureClass, Finish, ProviderFailure, Reply
 from turngate.contracts.money import Report, Usage
@@ -43,7 +44,7 @@ class Life(Memory):
     def __init__(self, seed, balance=10**9):
         super().__init__(funds(balance))
         self.chance, self.numbers, self.accepted = random.Random(seed), count(1), []
-        create = partial(sessions.create, account_id="acme", new=pb.CreateSessionRequest())
+        create = partial(sessions.create, account_id="acme", new=pb.Session(id=new_id("ses")))
         self.session_id = self.apply(Snapshot(self.now), create)["session_id"]
 
     def has_room(self, _account_id):

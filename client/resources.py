@@ -1,0 +1,75 @@
+"""The client's methods for what an account keeps beside its turns, and for finding things."""
+
+from collections.abc import Mapping, Sequence
+
+from ..contracts import pb
+from ..contracts.text import well_formed
+from .connection import Connection
+
+
+class Resources(Connection):
+    async def list_sessions(
+        self,
+        *,
+        user: str = "",
+        labels: Mapping[str, str] | None = None,
+        workspace: str | None = None,
+        order_by: str = "create_time",
+        limit: int | None = None,
+    ) -> list[pb.Session]:
+        """Newest first, by `create_time` or `update_time`."""
+        request = pb.ListSessionsRequest(
+            user=user, labels=labels, workspace=workspace, order_by=order_by
+        )
+        return await self.list_all(self.turns.ListSessions, request, "sessions", limit)
+
+    async def list_turns(
+        self,
+        *,
+        session_id: str = "",
+        user: str = "",
+        states: Sequence[pb.TurnState.ValueType] = (),
+        limit: int | None = None,
+    ) -> list[pb.Turn]:
+        """The account's, newest first, or one session's, oldest first."""
+        request = pb.ListTurnsRequest(session_id=session_id, user=user, states=states)
+        return await self.list_all(self.turns.ListTurns, request, "turns", limit)
+
+    async def put_agent(self, name: str, agent: pb.Agent) -> pb.StoredAgent:
+        request = pb.PutAgentRequest(name=name, agent=agent)
+        return (await self.call(self.turns.PutAgent, request)).stored_agent
+
+    async def get_agent(self, name: str) -> pb.StoredAgent:
+        """`support` gives the latest version, and `support@3` that one."""
+        return (await self.call(self.turns.GetAgent, pb.GetAgentRequest(name=name))).stored_agent
+
+    async def list_agents(self) -> list[pb.StoredAgent]:
+        return await self.list_all(self.turns.ListAgents, pb.ListAgentsRequest(), "stored_agents")
+
+    async def delete_agent(self, name: str) -> None:
+        await self.call(self.turns.DeleteAgent, pb.DeleteAgentRequest(name=name))
+
+    async def list_notes(self, *, workspace: str = "", user: str = "") -> list[pb.Note]:
+        """One user's, or without a user the shared ones."""
+        request = pb.ListNotesRequest(workspace=workspace, user=user)
+        return await self.list_all(self.turns.ListNotes, request, "notes")
+
+    async def put_note(
+        self, name: str, text: str, *, workspace: str = "", user: str = ""
+    ) -> pb.Note:
+        request = pb.PutNoteRequest(
+            workspace=workspace, user=user, name=name, text=well_formed(text)
+        )
+        return (await self.call(self.turns.PutNote, request)).note
+
+    async def delete_note(self, name: str, *, workspace: str = "", user: str = "") -> None:
+        await self.call(
+            self.turns.DeleteNote, pb.DeleteNoteRequest(workspace=workspace, user=user, name=name)
+        )
+
+    async def erase_user(self, user: str) -> pb.Erasure:
+        """If it is not `done` yet, workers finish it, and `get_erasure` says when they have."""
+        return (await self.call(self.turns.EraseUser, pb.EraseUserRequest(user=user))).erasure
+
+    async def get_erasure(self, user: str) -> pb.Erasure:
+        return (await self.call(self.turns.GetErasure, pb.GetErasureRequest(user=user))).erasure
