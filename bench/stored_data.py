@@ -7,6 +7,7 @@ import time
 from rig import REFERENCE, Turngate, interleaved_latency, timed
 
 from turngate.billing.admission import ProposedCall
+from turngate.client import pb
 from turngate.contracts.config import ProviderConfig, TurnsConfig
 from turngate.contracts.money import Bound, Report, Usage
 from turngate.contracts.settings import Settings
@@ -53,6 +54,8 @@ CHANGED = {"ledger.sequence": "n * 10 + sequence", "ledger.position": "-n * 10 -
 async def copy_rows(turngate, tables, times):
     """Add copies of the rows of the one session that there is, under other ids."""
     sql = turngate.sql
+    # Triggers and foreign keys would keep the plans that suit empty tables, through all of one statement.
+    await sql.execute("SET enable_seqscan = off")
     for table in tables:
         rows = await sql.fetch(
             """SELECT column_name FROM information_schema.columns

@@ -6,7 +6,7 @@ from ..contracts import pb
 from ..contracts.errors import Invalid
 from ..contracts.turns import State
 from ..db.pool import Reader
-from ..db.queries import sessions, turns
+from ..db.queries import session_lists, turns
 from ..db.queries.events import log_bounds
 from ..turns import views
 from .access import Caller
@@ -35,20 +35,20 @@ async def find_sessions(
     filters = (account_id, workspace, request.user, request.labels)
     if request.order_by in ("", "create_time"):
         by_id = Paging(request, "sessions", "")
-        wanted = sessions.Wanted(*filters, by_id.after)
-        found, has_next = await sessions.list_sessions(reader, wanted, by_id.size)
+        wanted = session_lists.Wanted(*filters, by_id.after)
+        found, has_next = await session_lists.list_sessions(reader, wanted, by_id.size)
         return by_id.page([(session.id, session) for session in found], has_next)
     if request.order_by != "update_time":
         raise Invalid("order_by", "must be create_time or update_time")
     paging = Paging(request, "sessions by activity", ["", "9999-01-01T00:00:00+00:00"])
     try:
         before_id, before_time = paging.after
-        wanted = sessions.Wanted(
+        wanted = session_lists.Wanted(
             *filters, before_id, datetime.fromisoformat(before_time).astimezone(UTC)
         )
     except (ValueError, OverflowError):
         raise Invalid("page_token", "was not returned by this list") from None
-    found, has_next = await sessions.list_sessions(reader, wanted, paging.size)
+    found, has_next = await session_lists.list_sessions(reader, wanted, paging.size)
     return paging.page([([s.id, s.update_time.ToJsonString()], s) for s in found], has_next)
 
 

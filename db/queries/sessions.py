@@ -1,10 +1,7 @@
 """Sessions."""
 
 import json
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from datetime import datetime
-from functools import cache
+from collections.abc import Collection
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -14,15 +11,13 @@ from ...contracts import pb
 from ...contracts.errors import NotFound
 from ...rules.agent_names import AgentName
 from .. import statements
-from ..pages import PagedQuery, byte_size
 from ..pool import Reader
 from ..rows import SESSION, SessionRow
-from ..schema import agents, session_details, session_labels, session_users, sessions, turns
+from ..schema import agents, session_details, session_users, sessions, turns
 from ..statements import Statement, Write
 from .agents import LAST_VERSION
 
 _s, _d, _a = sessions.c, session_details.c, agents.c
-_NONE = sa.literal_column("''", sa.Text)
 _stored = (
     sa.select(_a.body, _a.version)
     .where(_a.account_id == _d.account_id, _a.name == _d.agent_name)
@@ -33,31 +28,29 @@ _stored = (
 )
 # A delegate's session has no details.
 WITH_AGENT = sessions.outerjoin(session_details).outerjoin(_stored, sa.true())
-_BODY = sa.func.coalesce(_stored.c.body, _s.agent)
-AGENT = (_BODY.label("agent"), sa.func.coalesce(_stored.c.version, 0).label("version"))
+AGENT_BODY = sa.func.coalesce(_stored.c.body, _s.agent)
+AGENT = (AGENT_BODY.label("agent"), sa.func.coalesce(_stored.c.version, 0).label("version"))
 _READ_AGENT = Statement(
     sa.select(*AGENT).select_from(WITH_AGENT).where(_s.id == sa.bindparam("id"))
 )
 
 _IS_STOPPING = sa.select(turns.c.end_time.is_not(None)).where(turns.c.id == _s.active_turn_id)
-_VISIBLE = (
+VISIBLE = (
     sa.select(
         *_s["id", "workspace", "title", "active_turn_id", "queue", "last_sequence", "labels"],
         *_s["create_time", "parent_id", "muted_notes", "charged_micros"],
         *_d["user_name", "agent_name", "agent_version", "forked_from_id"],
         sa.func.coalesce(_d.update_time, _s.idle_since, _s.create_time).label("update_time"),
-        _BODY.label("agent"),
+        AGENT_BODY.label("agent"),
         _IS_STOPPING.label("is_stopping"),
     )
     .select_from(WITH_AGENT)
     .where(_s.account_id == sa.bindparam("account_id"), _s.delete_time.is_(None))
 )
-_FIND = Statement(_VISIBLE.where(_s.id == sa.bindparam("id")))
-# Every id sorts before this, in any collation.
-_LAST_ID = "sez"
+_FIND = Statement(VISIBLE.where(_s.id == sa.bindparam("id")))
 
 
-def _message(row: Record) -> pb.Session:
+def session_message(row: Record) -> pb.Session:
     # A cancelled turn holds the session until its attempt has stopped, but is no longer active.
     active = next(iter(row["queue"]), None) if row["is_stopping"] else row["active_turn_id"]
     return pb.Session(
@@ -81,88 +74,8 @@ def _message(row: Record) -> pb.Session:
 
 async def get_session(reader: Reader, account_id: str, session_id: str) -> pb.Session:
     if row := await reader.fetchrow(*_FIND(account_id=account_id, id=session_id)):
-        return _message(row)
+        return session_message(row)
     raise NotFound("session", session_id)
-
-
-@dataclass(frozen=True, slots=True)
-class Wanted:
-    """Which root sessions to list, newest first."""
-
-    account_id: str
-    workspace: str | None = None
-    user: str = ""
-    labels: Mapping[str, str] = field(default_factory=dict)
-    # The last page ended at this session. With a time, the list is in the order of activity.
-    before_id: str = ""
-    before_time: datetime | None = None
-
-
-@cache
-def _list(
-    has_workspace: bool, has_user: bool, label_count: int, is_by_activity: bool
-) -> PagedQuery:
-    """Each filter and each order has an index, and Postgres chooses which of them leads."""
-    before_id = sa.bindparam("before_id", type_=sa.Text)
-    rows = _VISIBLE.where(_s.parent_id.is_(None), _d.account_id == _s.account_id)
-    if has_workspace:
-        rows = rows.where(_s.workspace == sa.bindparam("workspace"))
-    if has_user:
-        rows = rows.where(_d.user_name == sa.bindparam("user"), _d.user_name != _NONE)
-    # The first label may lead. Any others only filter, so that planning stays cheap.
-    if label_count:
-        label = session_labels.c
-        is_first = sa.and_(label.key == sa.bindparam("key"), label.value == sa.bindparam("value"))
-        rows = rows.where(label.session_id == _s.id, label.account_id == _s.account_id, is_first)
-    if label_count > 1:
-        rows = rows.where(sa.text("CAST(sessions.labels AS jsonb) @> CAST(:labels AS jsonb)"))
-    size = byte_size(_BODY, _s.labels, _s.muted_notes)
-    if is_by_activity:
-        before = sa.tuple_(sa.bindparam("before_time", type_=_d.update_time.type), before_id)
-        rows = rows.where(sa.tuple_(_d.update_time, _d.session_id) < before)
-        return PagedQuery(rows, [_d.update_time.desc(), _d.session_id.desc()], size)
-    # Postgres does not carry an inequality from one side of a join to the other.
-    ids = [_s.id, *[_d.session_id] * has_user, *[session_labels.c.session_id] * bool(label_count)]
-    return PagedQuery(rows.where(*(each < before_id for each in ids)), _s.id.desc(), size)
-
-
-async def list_sessions(
-    reader: Reader, wanted: Wanted, count: int
-) -> tuple[list[pb.Session], bool]:
-    """A page, and whether more follow."""
-    labels, is_by_activity = dict(wanted.labels), wanted.before_time is not None
-    query = _list(
-        wanted.workspace is not None, bool(wanted.user), min(len(labels), 2), is_by_activity
-    )
-    key, value = await _rarest(reader, wanted.account_id, labels)
-    rows, has_next = await query.fetch(
-        reader,
-        count,
-        account_id=wanted.account_id,
-        workspace=wanted.workspace,
-        user=wanted.user,
-        key=key,
-        value=value,
-        labels=json.dumps(labels),
-        before_id=wanted.before_id or _LAST_ID,
-        before_time=wanted.before_time,
-    )
-    return [_message(row) for row in rows], has_next
-
-
-async def _rarest(reader: Reader, account_id: str, labels: Mapping[str, str]) -> tuple[str, str]:
-    """The label that the fewest sessions have, counting to a thousand."""
-    if len(labels) < 2:
-        return next(iter(labels.items()), ("", ""))
-    [(key, value)] = await reader.fetch(
-        """SELECT key, value FROM unnest($2::text[], $3::text[]) AS wanted (key, value)
-           ORDER BY (SELECT count(*) FROM (SELECT FROM session_labels l
-               WHERE (l.account_id, l.key, l.value) = ($1, wanted.key, wanted.value)
-               ORDER BY l.session_id LIMIT 1000) AS some_of_them)
-           LIMIT 1""",
-        *(account_id, [*labels], [*labels.values()]),
-    )
-    return key, value
 
 
 class SessionAgent(NamedTuple):

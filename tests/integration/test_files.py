@@ -93,7 +93,7 @@ async def test_pdfs_stay_within_the_vendors_limits_and_the_hold_covers_their_pag
 
 async def test_a_pdf_that_the_provider_rejects_goes_as_text(deploy):
     app = await with_pdfs(deploy)
-    app.sim.respond = lambda r: Fault("rejected") if any(m.pdfs for m in r.messages) else "Fine"
+    app.sim.respond = lambda r: Fault("invalid") if any(m.pdfs for m in r.messages) else "Fine"
     await attach(app, File(pdf("Some words"), "a.pdf"))
     assert "Some words" in shown(app)[0]
 

@@ -4,8 +4,11 @@ import json
 import random
 from datetime import UTC, datetime
 
+import pytest
+
 from support.waiting import refused, until
 from turngate.client import pb
+from turngate.db.queries import session_lists
 from turngate.testing import Call, Reply
 
 ASK = Reply(calls=[Call("ask_user", {"question": "Which?"})])
@@ -20,7 +23,11 @@ async def ids(app, rpc, field, **fields):
     ]
 
 
-async def test_every_filter_and_order_lists_exactly_the_sessions_that_match(app):
+@pytest.mark.parametrize("few", [1000, 4])
+async def test_every_filter_and_order_lists_exactly_the_sessions_that_match(app, monkeypatch, few):
+    monkeypatch.setattr(
+        session_lists, "_RAREST", session_lists._RAREST.replace("<= 1000", f"<= {few}")
+    )
     chance, by_activity, facts = random.Random(1), [], {}
 
     def some_labels():
