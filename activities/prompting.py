@@ -170,26 +170,17 @@ class Prompter:
         records = {i: r.record for i, r in routes.items()} | {
             i: r.record for i, r in documents.items()
         }
-        bound = await self._bound(request, fullness, records)
+        bound = await self._bound(request, fullness)
         proposed = ProposedCall(
             *("step", model, provider.config, fullness.size.expected, bound),
             *(request.max_output_tokens, request.service_tier, record),
         )
         return Prompt(request, proposed, records, prefix, is_probe)
 
-    async def _bound(
-        self, request: ModelRequest, fullness: Fullness, routes: dict[str, str]
-    ) -> Bound:
+    async def _bound(self, request: ModelRequest, fullness: Fullness) -> Bound:
         """No prompt is billed for more than the window, but provider-run tools add to that."""
         unusual_images = max(len(request.images) - fullness.max_images, 0)
         tokens = fullness.size.bound_tokens + unusual_images * sizes.IMAGE_TOKEN_ALLOWANCE
-        # The provider's last count does not cover a file that has changed its form since.
-        before = self._turn.session.context.routes
-        tokens += sum(
-            size.bound_tokens
-            for i, size in fullness.files.items()
-            if before.get(i, routes[i]) != routes[i]
-        )
         tokens += await self._growth_of_schemas(request) + sizes.template_tokens(request.model)
         return provider_tools.bound(
             self._runtime.provider(request.model.provider).config,

@@ -18,8 +18,9 @@ PDF, UNKNOWN = "application/pdf", "application/octet-stream"
 _IMAGE = re.compile(rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP", re.DOTALL)
 # Readers take a PDF whose header comes this late.
 _PDF_HEADER_WITHIN = 1024
-# No text has these. Logs may have the other control characters.
+# Text has few of these, such as a stray NUL that an export has left. Logs may have the other controls.
 _BINARY = re.compile(r"[\x00-\x06]")
+_MOST_BINARY_SHARE = 0.1
 # Bytes cannot tell these apart. Any other text is plain, so that none is ever served as a page.
 _TEXT_TYPES = {
     ".csv": "text/csv",
@@ -66,21 +67,23 @@ async def examine(file: File) -> Examined:
 
 
 def _examine(data: bytes, name: str) -> Examined:
-    if b"%PDF-" in data[:_PDF_HEADER_WITHIN]:
-        pdf = _read_pdf(data)
-        # Otherwise it may be a text that speaks of PDFs.
-        if is_pdf(data) or not pdf.problem:
-            return pdf
+    known_type = filetype.guess_mime(data)
+    if is_pdf(data[:_PDF_HEADER_WITHIN].lstrip(b"\xef\xbb\xbf \t\r\n")):
+        return _read_pdf(data)
+    # This may also be an archive that holds a PDF, or a text that speaks of them.
+    may_be_pdf = not known_type and b"%PDF-" in data[:_PDF_HEADER_WITHIN]
+    if may_be_pdf and not (pdf := _read_pdf(data)).problem:
+        return pdf
     text_type = _TEXT_TYPES.get(PurePath(name).suffix.lower(), "text/plain")
     try:
-        if not _BINARY.search(text := decoded(data)):
+        text, strays = _BINARY.subn("", decoded(data))
+        if not strays or (not known_type and strays <= _MOST_BINARY_SHARE * len(text)):
             return Examined(text_type, _with_plain_line_ends(text).encode())
     except UnicodeDecodeError:
         if not _BINARY.search(data.decode("latin-1")):
-            return Examined(
-                text_type, problem="its encoding is not UTF-8 or UTF-16; save it as UTF-8"
-            )
-    return Examined(filetype.guess_mime(data) or UNKNOWN)
+            problem = "it is not valid UTF-8 or UTF-16; save it as UTF-8"
+            return Examined(text_type, problem=problem)
+    return Examined(known_type or UNKNOWN)
 
 
 def _with_plain_line_ends(text: str) -> str:

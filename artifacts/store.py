@@ -3,7 +3,8 @@
 import asyncio
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -13,10 +14,11 @@ import structlog
 
 from ..contracts import limits
 from ..contracts.config import Config
-from ..contracts.errors import Outage
+from ..contracts.errors import Outage, Refusal
 from ..contracts.history import Artifact, Content, File, Image, Part, Text
 from ..contracts.ids import new_id
 from ..contracts.text import byte_size, head_and_tail
+from ..db.changes import Draft
 from ..db.database import Database
 from ..db.queries import artifacts
 from .bucket import Bucket, StorageUnavailable, key_of
@@ -51,14 +53,36 @@ class Store:
     config: Config
     account_id: str
     root_session_id: str
-    # Uploads stay reserved, for the commit that creates the session to adopt, or else for the sweep.
-    is_for_new_session: bool = False
+    # If set, uploads are listed here and stay reserved. See `provisional`.
+    reserved: list[str] | None = None
+
+    @asynccontextmanager
+    async def provisional(self) -> AsyncIterator["Store"]:
+        """For a request that may yet be refused. Its uploads are kept only if its commit calls `adopt`.
+
+        If it is unknown whether that has happened, the sweep takes any that it has not.
+        """
+        reserved: list[str] = []
+        try:
+            yield replace(self, reserved=reserved)
+        except Refusal:
+            await artifacts.discard(self.database, reserved)
+            raise
+        # A repeat of a request commits nothing.
+        await artifacts.discard(self.database, reserved)
+
+    def adopt(self, draft: Draft) -> None:
+        if self.reserved:
+            draft.write(artifacts.adopt(self.reserved, self._retention))
+
+    @property
+    def _retention(self) -> timedelta:
+        return timedelta(seconds=self.config.retention.artifact_seconds)
 
     async def put(self, data: bytes, media_type: str, **about: Any) -> Artifact:
         """Never raises for the store's faults: the artifact carries the reason."""
         digest = await asyncio.to_thread(lambda: hashlib.sha256(data).hexdigest())
         artifact = Artifact(about.pop("id", new_id("art")), media_type, len(data), digest, **about)
-        retention = timedelta(seconds=self.config.retention.artifact_seconds)
         try:
             if not await artifacts.reserve(
                 self.database, self.account_id, self.root_session_id, artifact
@@ -71,9 +95,10 @@ class Store:
                 log.warning("an upload failed", artifact=artifact.id, error=str(error))
                 await artifacts.abandon(self.database, artifact.id)
             else:
-                if self.is_for_new_session or await artifacts.mark_ready(
-                    self.database, artifact.id, retention
-                ):
+                if self.reserved is not None:
+                    self.reserved.append(artifact.id)
+                    return artifact
+                if await artifacts.mark_ready(self.database, artifact.id, self._retention):
                     return artifact
         except Outage as error:
             log.warning("an artifact was not recorded", artifact=artifact.id, error=repr(error))

@@ -159,6 +159,8 @@ class AsyncSession:
     async def regenerate(self, turn_id: str = "", **options: Unpack[RedoOptions]) -> "AsyncRun":
         """Run that turn's input again, or the last one's. The run's `session` is a fork."""
         said = await self._inputs_of(turn_id)
+        # Another user's steering must not go out under this user's name.
+        said = [item for item in said if item.user_message.user in ("", said[0].user_message.user)]
         return await self._redo(
             said, [part for item in said for part in item.user_message.input], options
         )

@@ -41,7 +41,7 @@ class Settings(BaseSettings):
     database_statement_cache: int = Field(default=256, ge=0)
     """Prepared statements for each connection. Use 0 if the pooler cannot track them."""
     busy_streams: int = Field(default=16, ge=0)
-    """With more streams than this in a commit, a worker saves CPU by merging deltas for 105 ms, not 50."""
+    """With more streams than this in a commit, a worker saves CPU by merging deltas for 100 ms, not 50."""
     temporal_address: str | None = None
     """Temporal's frontend, as `host:port`."""
     temporal_namespace: str = "default"

@@ -38,7 +38,9 @@ def arrange(given: Sequence[Given]) -> list[Entry]:
         turn_id = first.turn_id or (new_id("turn") if is_new_turn else turn_id)
         items = _with_usable_ids([member.item for member in members], call_ids)
         if isinstance(summary := first.item, Compaction):
-            items = [replace(summary, kept=_kept(summary.kept, units, entries, index))]
+            # A listed history has gaps where notes are hidden, and a summary may keep those too.
+            kept = [each for each in summary.kept if each in units or not 0 < each < first.position]
+            items = [replace(summary, kept=_kept(kept, units, entries, index))]
         for position, (item, member) in enumerate(zip(items, members, strict=True), start):
             entries.append(Entry(position, turn_id, item, member.time))
             units[member.position or position] = range(start, start + len(members))

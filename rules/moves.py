@@ -71,13 +71,17 @@ def next_move(progress: Progress, now: datetime) -> Move:
         return progress.ending
     if runnable := [call for call in calls if call.state not in _WAITS]:
         return RunTools(runnable)
+    # Before waits end, so that input which is refused wakes no sleep.
+    if unchecked := [
+        p for p in progress.inbox.pending if progress.inbox.is_screened and not p.is_checked
+    ]:
+        return CheckInput(unchecked[0].id)
     if late := _overdue(progress, now):
         return EndWaits(late)
     if calls:
         return _wait_for(calls)
     if inputs := _takeable(progress):
-        unchecked = [p for p in inputs if progress.inbox.is_screened and not p.is_checked]
-        return CheckInput(unchecked[0].id) if unchecked else TakeInput(inputs)
+        return TakeInput(inputs)
     if progress.backoff and progress.backoff.until > now:
         return progress.backoff
     if trigger := progress.compacting.trigger:

@@ -172,7 +172,11 @@ def measure(
     images = min(images, max_images)
     new = tokens(new_bytes) + images * IMAGE_TOKENS + sum(size.tokens for size in new_files)
     expected = Usage(new, cache_read_tokens=reported) if cached else Usage(new + reported)
-    media = images * IMAGE_TOKEN_ALLOWANCE + sum(size.bound_tokens for size in new_files)
+    # The last count may have had an older file in a smaller form, or not at all.
+    all_files = (
+        (size for entry in entries for size in _sizes_in(entry.item, files)) if files else ()
+    )
+    media = images * IMAGE_TOKEN_ALLOWANCE + sum(size.bound_tokens for size in all_files)
     return Size(expected, reported + overhead + new_bytes + media)
 
 

@@ -1,7 +1,5 @@
 """Sessions, and what is stored of them."""
 
-from dataclasses import replace
-from datetime import timedelta
 from functools import partial
 
 from google.protobuf.field_mask_pb2 import FieldMask
@@ -15,7 +13,7 @@ from ..contracts.history import Guidance
 from ..contracts.ids import new_id
 from ..db.queries import retention
 from ..db.queries.agents import get_agent
-from ..db.queries.artifacts import adopt, find_artifact
+from ..db.queries.artifacts import find_artifact
 from ..db.queries.events import log_bounds
 from ..db.queries.history import read_backwards, read_history
 from ..db.queries.requests import Result, recall
@@ -54,26 +52,31 @@ class Sessions(Handlers):
         key = request_key(caller.account_id, request.request_id, request)
         # Nothing is uploaded for a repeat.
         made = await recall(self.pool, key) if request.history else None
-        made = made or await once_checked(self.writer, key, self._creation(request, caller))
+        if not made:
+            async with self.node.store(caller.account_id, new_id("ses")).provisional() as uploads:
+                made = await once_checked(
+                    self.writer, key, self._creation(request, caller, uploads)
+                )
         return await get_session(self.pool, caller.account_id, made["session_id"])
 
-    async def _creation(self, request: pb.CreateSessionRequest, caller: Caller) -> Decision:
+    async def _creation(
+        self, request: pb.CreateSessionRequest, caller: Caller, uploads: store.Store
+    ) -> Decision:
         check_session(request.labels, request.muted_notes)
         checks.between("max_cost_micros", request.max_cost_micros, 0, limits.MICROS)
         agent = await self._agent_of(request, caller)
         check_agent(self.node.runtime, caller.own.access, agent)
         given = ("agent_name", "workspace", "user", "title", "labels", "muted_notes")
         new = pb.Session(
-            id=new_id("ses"), agent=agent, **{name: getattr(request, name) for name in given}
+            id=uploads.root_session_id,
+            agent=agent,
+            **{name: getattr(request, name) for name in given},
         )
-        store = replace(self.node.store(caller.account_id, new.id), is_for_new_session=True)
-        history = await imports.read_history(store, request.history)
+        history = await imports.read_history(uploads, request.history)
         ceiling = request.max_cost_micros if request.HasField("max_cost_micros") else None
-        kept_for = timedelta(seconds=self.node.config.retention.artifact_seconds)
 
         def create(draft: TreeDraft) -> Result:
-            if history:
-                draft.write(adopt(new.id, kept_for))
+            uploads.adopt(draft)
             return sessions.create(
                 draft,
                 caller.account_id,

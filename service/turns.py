@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from ..artifacts.store import Store
 from ..contracts import limits, pb
 from ..contracts.errors import Invalid, WrongState
 from ..contracts.history import UserMessage
@@ -10,16 +11,17 @@ from ..contracts.ids import new_id
 from ..contracts.turns import Priority, TurnTerms
 from ..db.queries.api_keys import Tenant
 from ..db.queries.events import log_bounds
-from ..db.queries.requests import recall
+from ..db.queries.requests import Result, recall
 from ..process.runtime import Runtime
 from ..rules import pricing
 from ..rules.terms import terms_for
 from ..turns import control, views
+from ..turns.drafts import TreeDraft
 from . import checks, content
 from .access import Caller
 from .agents import check_access, check_schemas, check_tool_choice, model_choices
 from .handlers import Handlers
-from .idempotency import once, request_key
+from .idempotency import Decision, once, request_key
 
 _PRIORITIES: dict[int, Priority] = {pb.INPUT_PRIORITY_NOW: "now", pb.INPUT_PRIORITY_LATER: "later"}
 
@@ -67,28 +69,33 @@ class Turns(Handlers):
             await log_bounds(self.pool, account_id, session_id)
         if started is None:
             await check_schemas({"output_schema_json": request.output_schema_json})
-            parts = await content.accept(
-                self.node.store(account_id, session_id), "input", request.input
-            )
-            new = control.NewInput(
-                UserMessage(parts, new_id("in"), request.user),
-                request.if_busy,
-                _PRIORITIES.get(request.priority, "next"),
-                request.max_cost_micros if request.HasField("max_cost_micros") else None,
-            )
-            terms = partial(_terms, self.node.runtime, caller.own, request)
-            most = self.node.config.limits.queued_turns
-            started = await once(
-                self.writer,
-                key,
-                lambda draft: control.start_turn(draft.session(session_id), new, terms, most),
-                session_id,
-            )
+            async with self.node.store(account_id, session_id).provisional() as store:
+                started = await once(
+                    self.writer, key, await self._start(request, caller, store), session_id
+                )
         return pb.StartTurnResponse(
             turn=await views.get_turn(self.pool, account_id, started["turn_id"]),
             input_id=started["input_id"],
             after_sequence=started["after_sequence"],
         )
+
+    async def _start(self, request: pb.StartTurnRequest, caller: Caller, store: Store) -> Decision:
+        new = control.NewInput(
+            UserMessage(
+                await content.accept(store, "input", request.input), new_id("in"), request.user
+            ),
+            request.if_busy,
+            _PRIORITIES.get(request.priority, "next"),
+            request.max_cost_micros if request.HasField("max_cost_micros") else None,
+        )
+        terms = partial(_terms, self.node.runtime, caller.own, request)
+        most = self.node.config.limits.queued_turns
+
+        def start(draft: TreeDraft) -> Result:
+            store.adopt(draft)
+            return control.start_turn(draft.session(request.session_id), new, terms, most)
+
+        return start
 
     async def compact_session(self, request: pb.CompactSessionRequest, caller: Caller) -> pb.Turn:
         checks.required(request, "session_id")

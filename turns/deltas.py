@@ -20,7 +20,7 @@ from .drafts import TurnDraft
 
 _ROUND_SECONDS = 0.05
 # Each round costs WAL and CPU. This is about the longest that still gets text to watchers in 150 ms.
-_BUSY_ROUND_SECONDS = 0.105
+_BUSY_ROUND_SECONDS = 0.1
 # A reader that has rested takes these passes of the event loop to resume, receive and parse.
 _PASSES_TO_READ = 3
 

@@ -30,8 +30,7 @@ def fork(source: SessionDraft, before_turn_id: str, change: Callable[[pb.Session
     new = pb.Session(
         id=draft.new_id("ses"),
         forked_from_session_id=old.id,
-        # A title tells of history that an empty fork does not have.
-        title=old.title if end or not row.last_position else "",
+        title=old.title if _may_keep_title(source, end, {old.user, *extent.speakers}) else "",
         **{name: getattr(old, name) for name in _INHERITED},
     )
     change(new)
@@ -49,6 +48,12 @@ def fork(source: SessionDraft, before_turn_id: str, change: Callable[[pb.Session
     if extent.artifact_ids:
         draft.write(artifacts.share(row.account_id, new.id, extent.artifact_ids))
     return {"session_id": new.id}
+
+
+def _may_keep_title(source: SessionDraft, end: int, users: set[str]) -> bool:
+    """It may be made of what the fork leaves out, and would then outlast that user's erasure."""
+    is_emptied = source.row.last_position and not end
+    return not is_emptied and users.issuperset(source.draft.read(sessions.read_users, source.id))
 
 
 def _last_position(source: SessionDraft, before_turn_id: str) -> int:

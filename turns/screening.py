@@ -24,7 +24,8 @@ def refuse(turn: TurnDraft, input_id: str, reason: str) -> None:
     turn.inbox = replace(turn.inbox, pending=tuple(p for p in turn.inbox.pending if p != refused))
     turn.draft.write(turns.delete_inputs(turn.session.id, [input_id]))
     turn.emit(pb.Event(input_refused=pb.InputRefused(input_id=input_id, reason=reason)))
-    if not (turn.inbox.has_taken or turn.steps.count or turn.inbox.is_steered):
+    has_begun = turn.inbox.has_taken or turn.steps.count or turn.progress.ending
+    if not (has_begun or turn.inbox.is_steered):
         turn.progress = replace(turn.progress, ending=End.failed(FailureCode.INPUT_REFUSED, reason))
     elif refused.priority == "now":
         # It may have cut a reply short, and vendors refuse a prompt that ends in the model's own words.

@@ -55,7 +55,7 @@ async def mark_ready(database: Database, artifact_id: str, retention: timedelta)
 _a, _ROOT = artifacts.c, sa.bindparam("root", type_=sa.Text)
 _ADOPT = (
     sa.update(artifacts)
-    .where(_a.root_session_id == _ROOT, _a.state == "reserved")
+    .where(_a.id == sa.any_(sa.bindparam("ids", type_=sa.ARRAY(sa.Text))), _a.state == "reserved")
     .values(state="ready", sweep_time=sa.func.now() + sa.bindparam("retention", type_=sa.Interval))
 )
 _SHARE = (
@@ -73,9 +73,9 @@ _SHARE = (
 )
 
 
-def adopt(root_session_id: str, retention: timedelta) -> Write:
-    """Mark ready what was uploaded for a session before it was created."""
-    return Write(_ADOPT, root=root_session_id, retention=retention)
+def adopt(artifact_ids: Collection[str], retention: timedelta) -> Write:
+    """Mark ready what was uploaded for the request that this commit accepts."""
+    return Write(_ADOPT, ids=sorted(artifact_ids), retention=retention)
 
 
 def share(account_id: str, root_session_id: str, artifact_ids: Collection[str]) -> Write:
@@ -104,6 +104,17 @@ async def abandon(database: Database, artifact_id: str) -> None:
     """An upload failed. It may yet land, so its object is swept at the reservation's end."""
     async with database.begin() as connection:
         await _give_up(connection, "id = $1", "state = 'abandoned'", artifact_id)
+
+
+async def discard(database: Database, artifact_ids: list[str]) -> None:
+    """Those of these finished uploads that no commit has adopted. Their objects can go at once."""
+    query = """UPDATE artifacts SET sweep_time = now() WHERE id = ANY($1) AND state <> 'ready'
+        AND sweep_time IS NOT NULL RETURNING true"""
+    if artifact_ids and await database.pool.fetchval(query, artifact_ids):
+        async with database.begin() as connection:
+            which = "id = ANY($1) AND state = 'reserved'"
+            while await _give_up(connection, which, "state = 'abandoned'", artifact_ids):
+                pass
 
 
 async def expire(database: Database) -> int:

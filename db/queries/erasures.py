@@ -26,7 +26,8 @@ class Erasure(NamedTuple):
 
 async def begin(reader: Reader, account_id: str, user: str) -> Erasure:
     [row] = await reader.fetch(
-        f"""INSERT INTO erasures VALUES ($1, $2, now(), false, now() + $3)
+        f"""INSERT INTO erasures ({_COLUMNS}, due_time)
+            VALUES ($1, $2, now(), false, now() + $3)
             ON CONFLICT (account_id, user_name) DO UPDATE
             SET create_time = now(), is_hidden = false, due_time = now() + $3, end_time = NULL
             RETURNING {_COLUMNS}""",

@@ -8,7 +8,7 @@ from itertools import islice
 from ...contracts import limits, pb
 from ...isolation.shares import current_account
 from ..database import Database
-from .events import events_in, rows_sql
+from .events import COLUMNS, events_in, rows_sql
 
 # What an event has at most beside its stored bytes: the fields with columns, and a delta's ids.
 _ENVELOPE_BYTES = 192
@@ -20,7 +20,7 @@ _READ_MANY = f"""
     FROM unnest((SELECT $1::text[]), (SELECT $2::bigint[]), (SELECT $3::int[]))
         WITH ORDINALITY AS wanted (session, after, room, reader),
     LATERAL (
-        SELECT log.*, lead(true) OVER earlier AS has_next, row_number() OVER earlier AS number,
+        SELECT {COLUMNS}, lead(true) OVER earlier AS has_next, row_number() OVER earlier AS number,
             sum(octet_length(body) + octet_length(later)
                 + {_ENVELOPE_BYTES} * (1 + later_count)) OVER earlier AS size
         FROM {rows_sql("wanted.session", "wanted.after", "(SELECT $4::int + 1)")}

@@ -20,6 +20,7 @@ from ..pool import Reader
 from ..schema import single_events
 from ..statements import Write, insert_into
 
+COLUMNS = "sequence, turn_id, generation, time, body, later_count, later"
 # What comes before each text in `delta_runs.later`.
 PIECE_HEAD = struct.Struct(">hh")
 
@@ -121,7 +122,7 @@ async def streamed_since(
 ) -> tuple[dict[str, str], int]:
     """The stored deltas: the text of each message by its id, and their bytes with reasoning."""
     rows = await reader.fetch(
-        f"SELECT log.* FROM {rows_sql('$1', '$2')} WHERE is_delta ORDER BY sequence",
+        f"SELECT {COLUMNS} FROM {rows_sql('$1', '$2')} WHERE is_delta ORDER BY sequence",
         *(session_id, after_sequence),
     )
     pieces: dict[str, list[str]] = {}
@@ -140,7 +141,7 @@ async def count_deltas(reader: Reader, session_id: str, after_sequence: int) -> 
 async def events_of_turn(reader: Reader, session_id: str, turn_id: str) -> list[pb.Event]:
     """All but its deltas."""
     rows = await reader.fetch(
-        f"""SELECT log.* FROM {rows_sql("$1", "0")} WHERE turn_id = $2 AND NOT is_delta
+        f"""SELECT {COLUMNS} FROM {rows_sql("$1", "0")} WHERE turn_id = $2 AND NOT is_delta
             ORDER BY sequence""",
         *(session_id, turn_id),
     )

@@ -54,7 +54,8 @@ _MATCHING = f"""SELECT {", ".join(field.name for field in fields(Limit))}
 # For a statement that holds the account's lock. It counts the limits that `billing.limits.in_force` does.
 HAVE_ROOM = Statement(
     sa.text("""WITH matching AS MATERIALIZED (
-            SELECT * FROM matching_limits(:account_id, :day, :scopes, :subjects))
+            SELECT scope, meter, period, is_for_each, set_by_admin, amount, used, held
+            FROM matching_limits(:account_id, :day, :scopes, :subjects))
         SELECT WHERE NOT EXISTS (
             SELECT FROM matching l
             WHERE amount - used - held < CASE meter WHEN 'cost' THEN CAST(:cost AS bigint)

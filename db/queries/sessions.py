@@ -89,6 +89,12 @@ async def read_agent(reader: Reader, session_id: str) -> SessionAgent:
     return SessionAgent(*row)
 
 
+async def read_users(reader: Reader, session_id: str) -> list[str]:
+    """Its owner, and all who have spoken in it."""
+    query = "SELECT user_name FROM session_users WHERE session_id = $1"
+    return [row[0] for row in await reader.fetch(query, session_id)]
+
+
 async def read_title(reader: Reader, session_id: str) -> str:
     return str(await reader.fetchval("SELECT title FROM sessions WHERE id = $1", session_id))
 

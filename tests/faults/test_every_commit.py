@@ -125,7 +125,7 @@ class Saboteur:
 
 
 async def story(app, saboteur, number, victim=None):
-    """A turn's history without its ids, and how many model calls it made."""
+    """A turn's history without its ids and times, and how many model calls it made."""
 
     async def steer_and_approve(action):
         await session.start("Also this.", if_busy=pb.IF_BUSY_STEER)
@@ -161,7 +161,10 @@ async def story(app, saboteur, number, victim=None):
            WHERE t.root_turn_id = $1 AND terms->>'purpose' != 'title'""",
         turn.id,
     )
-    return re.sub(r"_[0-9a-f]{28}", "", str(await session.history())), len(records)
+    history = await session.history()
+    for item in history:
+        item.ClearField("time")
+    return re.sub(r"_[0-9a-f]{28}", "", str(history)), len(records)
 
 
 @pytest.mark.parametrize(

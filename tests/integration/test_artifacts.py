@@ -178,9 +178,10 @@ async def test_an_image_that_expired_went_missing_or_changed_becomes_a_note(app)
 
 async def test_the_scheduled_sweep_collects_what_crashes_leave_but_never_an_upload_in_progress(app):
     database, bucket = app.node.database, app.node.bucket
+    session = await app.session()
     for name in ("reserved", "uploaded", "expired", "writing", "kept"):
         assert await artifacts.reserve(
-            database, "acme", "session", Artifact(name, "image/png", 10, "")
+            database, "acme", session.id, Artifact(name, "image/png", 10, "")
         )
         if name != "reserved":
             await bucket.put(key_of("acme", name), b"0123456789", "image/png")

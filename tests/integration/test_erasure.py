@@ -108,6 +108,41 @@ async def test_nothing_of_the_user_is_left_in_postgres_the_bucket_or_temporal(de
     assert (await app.billing())[: len(ledger)] == ledger
 
 
+async def test_what_was_refused_retitled_or_regenerated_does_not_outlast_its_user(app):
+    client, secret = app.client, File(SECRET.encode(), "a.txt")
+    app.sim.script(Reply("Some more words", gate=Gate(2)))
+    bobs, steered = await client.create_session(user="bob"), await client.create_session()
+    await seen(run := await bobs.start("Go", user="bob"), "text_delta")
+    with refused("FAILED_PRECONDITION", "busy"):
+        await bobs.start([secret], user="ada", if_busy=pb.IF_BUSY_REJECT)
+    await run.cancel()
+
+    app.sim.script(Reply("Some more words", gate=(gate := Gate(2))))
+    await seen(run := await steered.start("Go", user="bob"), "text_delta")
+    await steered.start(SECRET, user="ada", if_busy=pb.IF_BUSY_STEER)
+    gate.open()
+    await run.result()
+    await (await steered.regenerate()).result()
+    later = await steered.run(SECRET, user="ada")
+    await steered.update(title=SECRET)
+    assert (await (await steered.fork(later.id)).get()).title == SECRET
+    greeted = await client.create_session(history=[pb.HistoryItem(note="Greet.")], title=SECRET)
+    await greeted.fork((await greeted.run(SECRET, user="ada")).id)
+
+    await app.sql("UPDATE accounts SET artifact_quota_bytes = 20")
+    blobs = [{"blob": {"data": secret.data, "name": secret.name}}] * 2
+    with refused("RESOURCE_EXHAUSTED", "quota"):
+        await client.create_session(
+            history=[pb.HistoryItem(user_message={"input": blobs})], user="ada"
+        )
+    assert (await app.account()).artifact_bytes == 0
+
+    await client.erase_user("ada")
+    await erased(client, "ada")
+    assert places_of(SECRET, await everything_stored(app, [])) == set()
+    assert len(await client.list_sessions()) == 3
+
+
 async def test_workers_finish_an_erasure_that_its_api_process_did_not(deploy, monkeypatch):
     app = await deploy(worker=False)
     monkeypatch.setattr(erasure, "SESSIONS_PER_BATCH", 2)

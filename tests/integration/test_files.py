@@ -20,7 +20,7 @@ TABLE = "name;drink\nZoë;thé\n"
 
 def archive():
     with zipfile.ZipFile(data := io.BytesIO(), "w") as file:
-        file.writestr("a", "b")
+        file.writestr("a.pdf", pdf("Inside"))
     return data.getvalue()
 
 
@@ -91,6 +91,21 @@ async def test_pdfs_stay_within_the_vendors_limits_and_the_hold_covers_their_pag
     assert shown(app)[1] == [older]
 
 
+async def test_the_hold_covers_a_pdf_that_the_last_count_had_only_as_text(deploy):
+    app = await with_pdfs(deploy)
+    await app.reload(providers={"sim": {"pdf_max_pages": 1}})
+    session, _ = await attach(app, File(pdf(*["A"] * 50), "a.pdf"))
+    fork = await session.fork()
+    await app.reload(providers={"sim": {"pdf_max_pages": 100}})
+    app.sim.script(Fault("overloaded"))
+    for each in (session, fork):
+        await each.run("Again")
+    holds = [
+        row[0] for row in await app.sql("SELECT hold_tokens FROM model_calls ORDER BY admit_time")
+    ]
+    assert min(holds[1:]) > app.sim.requests[-1].prompt_tokens > holds[0]
+
+
 async def test_a_pdf_that_the_provider_rejects_goes_as_text(deploy):
     app = await with_pdfs(deploy)
     app.sim.respond = lambda r: Fault("invalid") if any(m.pdfs for m in r.messages) else "Fine"
@@ -105,6 +120,7 @@ async def test_a_pdf_that_the_provider_rejects_goes_as_text(deploy):
         (TABLE.replace("\n", "\r\n").encode("utf-8-sig"), "a.CSV", "text/csv", f"]\n{TABLE}"),
         (TABLE.replace("\n", "\r").encode("utf-16"), "a.txt", "text/plain", f"]\n{TABLE}"),
         (TABLE.encode("utf-16-be"), "a.pdf", "text/plain", f"]\n{TABLE}"),
+        (TABLE.encode() + b"\0", "a.csv", "text/csv", TABLE),
         (TABLE.encode("cp1252"), "a.csv", "text/csv", "save it as UTF-8"),
         (b"GIFT: a PDF begins with %PDF-1.7", "a.md", "text/markdown", "GIFT: a PDF"),
         (b"", "empty.json", "application/json", "0 bytes"),
@@ -116,6 +132,7 @@ async def test_a_pdf_that_the_provider_rejects_goes_as_text(deploy):
         ),
         (bytes(range(256)), "a.txt", "application/octet-stream", "cannot read files of this type"),
         (pdf("Hidden", password="secret"), "a.pdf", "application/pdf", "it is encrypted"),
+        (b"\r\n" + pdf("Hidden", password="secret"), "a.pdf", "application/pdf", "it is encrypted"),
         (pdf("Not to print", password=""), "a.pdf", "application/pdf", "Not to print"),
         (b"\xef\xbb\xbf\r\n" + pdf("Late"), "a.pdf", "application/pdf", "[Page 1]\nLate"),
         (pdf("Cut")[:200], "a.pdf", "application/pdf", "it is a broken PDF"),

@@ -60,6 +60,25 @@ async def test_a_history_comes_back_as_it_went_in_and_gives_the_same_prompt(app)
     assert app.sim.requests[-1].last.images == [picture()]
 
 
+async def test_a_history_with_a_hidden_note_that_its_summary_keeps_can_be_imported(app):
+    session = await app.session()
+    for _ in range(4):
+        await session.run("Words " * 300)
+    app.sim.script("", "Here")
+    await session.run("Speak")
+    await (
+        await session.attach((await app.call("CompactSession", session_id=session.id)).turn.id)
+    ).result()
+    history = await session.history()
+    assert set(history[-1].kept_positions) - {item.position for item in history}
+    await (await app.client.create_session(history=history)).run("Go on")
+    assert [message.text for message in app.sim.requests[-1].messages][-3:] == [
+        "Speak",
+        "Here",
+        "Go on",
+    ]
+
+
 @pytest.mark.parametrize(
     ("history", "cause"),
     [

@@ -15,7 +15,7 @@ from support.waiting import until
 from turngate.client import pb
 from turngate.contracts.config import McpConfig
 from turngate.contracts.history import Text
-from turngate.tools import Image, ToolContext, ToolError
+from turngate.tools import File, Image, ToolContext, ToolError
 from turngate.tools.mcp_content import read_answer
 from turngate.tools.mcp_pool import McpPool, Server
 from turngate.tools.tool import OutcomeUnknown, Unreachable
@@ -219,7 +219,8 @@ TEXT_TYPES = ["text/csv", "Application/JSON", "application/ld+json", "applicatio
         ),
         (blob(None, "café".encode()), "café"),
         (blob("application/octet-stream", b"puts 1"), "puts 1"),
-        (blob("font/otf", b"\0\1\0\0"), "[Resource a:b (font/otf, 4 bytes) is not supported.]"),
+        (blob("font/otf", b"\0\1\0\0"), File(b"\0\1\0\0", "a:b")),
+        (blob("application/pdf", b"%PDF-1.7\n\xff\xfe"), File(b"%PDF-1.7\n\xff\xfe", "a:b")),
         (LINK | {"description": "Sales."}, "[Resource Q3: a:b (text/csv)] Sales."),
         ({"type": "table", "rows": [1]}, '{"type": "table", "rows": [1]}'),
     ],

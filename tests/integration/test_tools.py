@@ -6,6 +6,7 @@ from support.tools import effects
 from support.waiting import seen, until
 from turngate.client import pb
 from turngate.contracts import temporal
+from turngate.db.formats import PROGRESS
 from turngate.testing import Call, Gate, Reply
 
 
@@ -25,7 +26,7 @@ async def test_calls_run_in_parallel_up_to_a_bound_and_results_keep_call_order(d
     run = await session.start("go")
     await until(lambda: len(effects(log)) == 3)
     [row] = await app.sql("SELECT progress FROM turns")
-    assert [r["state"] for r in json.loads(row[0])["receipts"]] == ["started"] * 3 + ["new"]
+    assert [call.state for call in PROGRESS.load(row[0]).tools.pending] == ["started"] * 3 + ["new"]
     for number in (2, 3, 1, 0):
         assert len(await session.history()) == 2
         (tmp_path / f"go{number}").touch()

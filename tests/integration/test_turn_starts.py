@@ -117,3 +117,14 @@ async def test_steering_is_checked_too_and_the_turn_goes_on_without_what_is_refu
     assert effects(app.folder / "log") == ["Hello:ada", "Deny:bob", "Next:"]
     assert "FORBIDDEN" not in all_that_models_saw(app)
     assert {request.last.role for request in app.sim.requests} == {"user"}
+
+
+async def test_refused_steering_wakes_no_sleep(moderated):
+    app = moderated
+    app.sim.script(Reply(calls=[Call("sleep", {"seconds": 500})]))
+    session = await app.session("sleep")
+    await app.waiting(run := await session.start("Hello"), pb.WAIT_REASON_TIMER)
+    await session.start("Deny this", if_busy=pb.IF_BUSY_STEER)
+    await seen(run, "input_refused")
+    await app.waiting(run, pb.WAIT_REASON_TIMER)
+    assert len(app.sim.requests) == 1

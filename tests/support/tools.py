@@ -14,7 +14,7 @@ from pathlib import Path
 from PIL import Image as Picture
 from pydantic import Field
 
-from turngate.tools import File, Image, ToolContext, ToolError
+from turngate.tools import Image, ToolContext, ToolError
 
 
 async def lookup(key: str) -> str:
@@ -107,4 +107,7 @@ def long_output(lines: int) -> str:
 
 
 def fetch(path: str) -> dict:
+    # The last release loads this module too, and has no such class.
+    from turngate.tools import File
+
     return {"found": File(Path(path).read_bytes(), path)}
