@@ -1,23 +1,31 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+NPM := $(BIN)/python scripts/node.py npm --silent
+PAGE := examples/web/dist/main.js
+NODE_CLIENTS := tests/node/node_modules/.installed
 
-.PHONY: demo test test-unit lint stubs docs chaos bench installs
+.PHONY: demo web test test-unit lint stubs docs chaos bench installs
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model "$(MODEL)") $(if $(CONFIG),--config "$(CONFIG)")
 
-test: $(INSTALLED)
+web: $(PAGE)
+	$(BIN)/python examples/web/run.py $(if $(MODEL),--model "$(MODEL)") $(if $(CONFIG),--config "$(CONFIG)")
+
+test: $(INSTALLED) $(PAGE) $(NODE_CLIENTS)
 	$(BIN)/pytest -q -n 3 --dist worksteal
 
 test-unit: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/unit
 
-lint: $(INSTALLED)
+lint: $(INSTALLED) $(PAGE) $(NODE_CLIENTS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(NPM) --prefix examples/web run lint
+	$(NPM) --prefix tests/node run lint
 	$(BIN)/python scripts/stubs.py --check
 	$(BIN)/python scripts/reference.py --check
 
@@ -36,6 +44,13 @@ chaos: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python bench/run.py $(ONLY)
+
+$(PAGE): examples/web/node_modules/.installed $(wildcard examples/web/src/*)
+	$(NPM) --prefix examples/web run build
+
+%/node_modules/.installed: %/package.json | $(INSTALLED)
+	$(NPM) --prefix $* --loglevel error install
+	touch $@
 
 # The link gives mypy a folder that is named after the package.
 $(INSTALLED): pyproject.toml constraints.txt

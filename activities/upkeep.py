@@ -9,7 +9,7 @@ from ..db.queries import feed, reconciling
 from ..db.queries.sinks import sink_status
 from ..isolation.background import Background
 from ..process.node import Node
-from ..turns import erasure
+from ..turns import erasure, responses
 from . import reconciler
 from .liveness import Liveness
 from .sinks import Sink
@@ -36,6 +36,7 @@ class Upkeep:
         repeat("settle lapsed holds", self._settle_lapsed_holds, self._timeout / 2)
         repeat("end lapsed claims", partial(reconciler.end_lapsed_claims, node), 1)
         repeat("erase users", partial(erasure.run_due, node.writer, node.bucket), 1)
+        repeat("delete unstored responses", self._delete_unstored, 1)
         repeat("serve sinks", self._serve_sinks, 1)
         repeat("measure", self._measure, 5)
 
@@ -46,6 +47,11 @@ class Upkeep:
     async def _settle_lapsed_holds(self) -> None:
         lease = timedelta(seconds=_LEASE_TIMEOUTS * self._timeout)
         await reconciler.settle_lapsed_holds(self._node, lease)
+
+    async def _delete_unstored(self) -> None:
+        node = self._node
+        kept_for = timedelta(seconds=node.config.retention.unstored_seconds)
+        await responses.delete_unstored(node.writer, node.bucket, kept_for)
 
     async def _serve_sinks(self) -> None:
         """Keep a task for each configured sink, and none for any other."""

@@ -6,11 +6,12 @@ import types
 from collections import Counter
 from collections.abc import Callable, Coroutine, Generator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ..contracts import limits
 from ..isolation.shares import current_account
 
+T = TypeVar("T")
 # Of requests and responses together. Copying them takes about a quarter of a core.
 BYTES_PER_SECOND = 64 * limits.MIB
 # A step that blocks the loop for longer than this counts fourfold, so that a rest follows it.
@@ -72,7 +73,7 @@ class Pacer:
             self._count(step_seconds * _REST_FACTOR)
 
     @types.coroutine
-    def timed(self, work: Coroutine[Any, Any, None]) -> Generator[Any, None, None]:
+    def timed(self, work: Coroutine[Any, Any, T]) -> Generator[Any, None, T]:
         """Await the work, and count each long step that it takes between two waits."""
         resume: Callable[[], Any] = partial(work.send, None)
         while True:
@@ -81,8 +82,9 @@ class Pacer:
                 self._read_at, self._cpu_seconds = started, time.thread_time()
             try:
                 awaited = resume()
-            except StopIteration:
-                return
+            except StopIteration as stop:
+                result: T = stop.value
+                return result
             finally:
                 if time.monotonic() - started > _LONG_STEP_SECONDS:
                     self._count_if_long(time.thread_time() - self._cpu_seconds)

@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from threading import Lock
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -50,6 +50,7 @@ class Bucket:
         self._clients: dict[tuple[str | None, str | None], S3Client] = {}
         # The region that the store last accepted in a signature.
         self._accepted_region: str | None = None
+        self._has_answered = False
 
     def _client_for(self, endpoint: str | None, region: str | None) -> "S3Client":
         with self._making_client:
@@ -69,6 +70,7 @@ class Bucket:
         """boto3 follows a bucket to its real region in requests, but not in presigned URLs."""
         if http_response.status_code < 300:
             self._accepted_region = context.get("signing", {}).get("region")
+            self._has_answered = True
 
     async def _run(self, call: Callable[[], T]) -> T:
         try:
@@ -128,6 +130,12 @@ class Bucket:
             return signer.generate_presigned_url("get_object", where, URL_SECONDS)
 
         return await self._run(sign)
+
+    async def urls(self, keys: Sequence[str]) -> list[str]:
+        """Presigned, whether or not the objects exist."""
+        if keys and not self._has_answered:
+            await self.exists(keys[0])
+        return [await self.url(key) for key in keys]
 
     async def check(self) -> None:
         await self._run(lambda: self._client.head_bucket(Bucket=self.name))

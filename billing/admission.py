@@ -50,6 +50,8 @@ class Admitted:
     output_tokens: int
     # The most tokens that its prompt can have.
     bound_tokens: int
+    # The budget that lowered its output cap, if any did.
+    capped_by: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,7 +199,9 @@ def _hold(
     draft.write(accounts.hold(call.account_id, call.hold_micros), model_calls.insert(call))
     if not turn.progress.admission.is_counted:
         draft.write(add_spend(call.account_id, call.subjects, call.day, turns=1))
-    return Admitted(call, allowance.output_tokens, proposed.bound.prompt_tokens)
+    return Admitted(
+        call, allowance.output_tokens, proposed.bound.prompt_tokens, allowance.capped_by
+    )
 
 
 def record_refusal(draft: Draft, turn: TurnRow, refused: Refused) -> None:

@@ -127,6 +127,15 @@ class AsyncSession:
         request.update_mask.paths.extend([*paths, *fields])
         return (await self._client.call(self._client.turns.UpdateSession, request)).session
 
+    async def create_token(
+        self, *, user: str = "", ttl_seconds: float = 0, may_approve: bool = False
+    ) -> str:
+        """A key for a browser, with which one user talks in this session."""
+        request = pb.CreateSessionTokenRequest(
+            session_id=self.id, user=user, ttl_seconds=ttl_seconds, may_approve=may_approve
+        )
+        return (await self._client.call(self._client.turns.CreateSessionToken, request)).token
+
     async def delete(self) -> None:
         await self._client.call(
             self._client.turns.DeleteSession, pb.DeleteSessionRequest(session_id=self.id)

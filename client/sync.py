@@ -125,6 +125,7 @@ class Session:
         self.get = _blocking(session.get)
         self.history = _blocking(session.history)
         self.update = _blocking(session.update)
+        self.create_token = _blocking(session.create_token)
         self.delete = _blocking(session.delete)
 
     def start(self, input: Input, **options: Unpack[TurnOptions]) -> "Run":

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -15,6 +16,7 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from yarl import URL
 
 from .errors import SetupError
 
@@ -296,6 +298,14 @@ class ContextConfig(Section):
     """Older images or files are evicted this many at a time, so that the prompt cache survives."""
 
 
+def _origin(given: str) -> str:
+    """In the form in which a browser sends it."""
+    url = URL(given)
+    if not (url.scheme and url.host) or url.path_qs not in ("", "/") or "*" in given:
+        raise ValueError("must be a scheme, a host and any port, such as https://app.example.com")
+    return str(url.origin())
+
+
 class RetentionConfig(Section):
     delta_seconds: Seconds = 7 * DAY
     """Deltas are pruned this long after their turn has ended."""
@@ -305,6 +315,15 @@ class RetentionConfig(Section):
     """How far back a `turns` sink can be replayed. Undelivered events are kept regardless."""
     session_seconds: Seconds | None = None
     """Sessions are deleted after this long without a turn. By default they are kept."""
+    unstored_seconds: Seconds = 60
+    """A response with `store: false` is deleted this long after it has ended."""
+
+
+class HttpConfig(Section):
+    allowed_origins: list[Annotated[str, AfterValidator(_origin)]] = []
+    """The origins whose pages may call the API, such as `https://app.example.com`. By default none may."""
+    function_seconds: Seconds = 600
+    """Outside a conversation, a turn waits this long for function outputs. Later ones start a new turn."""
 
 
 class LimitsConfig(Section):
@@ -335,6 +354,7 @@ class Config(Section):
     context: ContextConfig = ContextConfig()
     retention: RetentionConfig = RetentionConfig()
     limits: LimitsConfig = LimitsConfig()
+    http: HttpConfig = HttpConfig()
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
 
     @property

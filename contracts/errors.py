@@ -34,8 +34,9 @@ class Invalid(Refusal):
 class NotFound(Refusal):
     status = "NOT_FOUND"
 
-    def __init__(self, kind: str, name: str) -> None:
-        super().__init__(f"{kind} {name[:200]!r} not found")
+    def __init__(self, kind: str, name: str, hint: str = "") -> None:
+        super().__init__(f"{kind} {name[:200]!r} not found{hint}")
+        self.kind = kind
 
 
 class AlreadyExists(Refusal):
@@ -44,6 +45,14 @@ class AlreadyExists(Refusal):
 
 class WrongState(Refusal):
     status = "FAILED_PRECONDITION"
+
+
+class NoCredit(WrongState):
+    pass
+
+
+class Busy(WrongState):
+    """A turn is in the way. The same request may succeed once that has got further."""
 
 
 class Claimed(Refusal):
@@ -83,6 +92,7 @@ class FailureCode(StrEnum):
     BUDGET_EXHAUSTED = "budget_exhausted"
     CAPACITY_EXHAUSTED = "capacity_exhausted"
     PAUSE_EXPIRED = "pause_expired"
+    STREAM_INTERRUPTED = "stream_interrupted"
     WORKERS_LOST = "workers_lost"
     INTERNAL_ERROR = "internal_error"
 

@@ -186,6 +186,10 @@ class Guidance:
     kind: Literal["note"] = "note"
 
 
+# Keeps the place of an item that the caller has deleted. Nobody is shown it.
+REMOVED = Guidance("", hidden=True)
+
+
 @dataclass(frozen=True, slots=True)
 class Compaction:
     """Replaces all earlier items except those at the `kept` positions, which follow it."""

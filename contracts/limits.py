@@ -6,6 +6,9 @@ MIB = 1024 * KIB
 REQUEST_BYTES = 40 * MIB
 # Set fields and list entries at any depth. Each takes far more memory than its bytes on the wire.
 REQUEST_FIELDS = 50_000
+# The same of a request in JSON, where schemas count too, and the items of its `input`.
+REQUEST_VALUES = 200_000
+INPUT_ITEMS = 5_000
 EVENT_BYTES = MIB
 PAGE_BYTES = 3 * MIB
 # The text of one input or one model response, which must fit in an event.
@@ -58,3 +61,7 @@ LEASE_SECONDS = 3_600
 NOTES = 200
 NOTE_BYTES = 16 * KIB
 MICROS = 10**17
+# How long a session token can last, and what one user's tokens may ask of one API process.
+TOKEN_SECONDS = 86_400
+TOKEN_REQUESTS_PER_SECOND = 50
+TOKEN_STREAMS = 20

@@ -174,6 +174,17 @@ class Losses:
 
 
 @dataclass(frozen=True, slots=True)
+class Needs:
+    """Where the turn's caller needs it to end, and not to wait or try again."""
+
+    fails_if_over_budget: bool = False
+    # The caller shows the answer, of this kind, as it streams, and cannot take any of it back.
+    live_answer: Literal["", "text", "json"] = ""
+    # If an action expires, its caller has gone, and would not see another model call.
+    ends_if_unanswered: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Progress:
     inbox: Inbox = Inbox()
     tools: Tools = Tools()
@@ -183,6 +194,7 @@ class Progress:
     losses: Losses = Losses()
     retries: Retries = Retries()
     summary: SummaryTries = SummaryTries()
+    needs: Needs = Needs()
     usage: Usage = field(default_factory=Usage)
     # No model is called before this wait is over.
     backoff: Wait | None = None

@@ -20,6 +20,8 @@ class Settings(BaseSettings):
     """The TOML file, where `--config` is not given."""
     listen: str = "127.0.0.1:7470"
     """Where the API serves gRPC."""
+    http_listen: str | None = None
+    """Where the API serves [HTTP](../http.md), such as `127.0.0.1:7480`. Without it, it serves none."""
     ops_listen: str | None = None
     """Where a process serves `/metrics`, `/readyz` and `/healthz` over HTTP."""
     admin_key: SecretStr | None = None

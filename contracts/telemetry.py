@@ -79,7 +79,9 @@ def _count(name: str, description: str) -> metrics.Counter:
     return _meter.create_counter(f"turngate.{name}", description=description)
 
 
-rpc_time = _seconds("rpc", "Unary gRPC calls, by method and status.")
+rpc_time = _seconds(
+    "rpc", "Unary gRPC calls, and HTTP requests until they are accepted, by method and status."
+)
 queue_time = _seconds("queue", "From a turn's acceptance to its first claim.")
 startup_time = _seconds("startup", "An attempt's start, by phase: schedule, claim, load, tools.")
 first_token_time = _seconds("first_token", "From a request to its first delta, by provider.")

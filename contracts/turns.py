@@ -64,6 +64,10 @@ class TurnTerms:
     tool_choice: str = ""
     # Of the stored agent, if the turn runs one.
     agent_version: int = 0
+    # Of a step's tool calls, only the first is kept.
+    one_call_per_step: bool = False
+    # Without compaction, a context that has outgrown the window fails the turn.
+    may_compact: bool = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -267,12 +267,41 @@ actions = _table(
     *_optional(LargeBinary, "answer_digest"),
     *_required(Text, "claimant", "''"),
     *_optional(Time, "claim_expire_time"),
+    *_optional(Text, "call_id"),
+    _index("actions_by_call", "call_id", "call_id IS NOT NULL"),
     CheckConstraint("state IN ('open', 'resolved', 'expired', 'closed')"),
     _index("actions_open", "root_turn_id", "state = 'open'"),
     _index("actions_of_session", "session_id"),
     _index(
         "actions_claimed", "claim_expire_time", "state = 'open' AND claim_expire_time IS NOT NULL"
     ),
+)
+responses = _table(
+    "responses",
+    "id",
+    *_required(Text, "id account_id session_id turn_id"),
+    *_required(BigInteger, "after_sequence after_position"),
+    *_required(LargeBinary, "usage_before request_digest"),
+    *_required(Time, "create_time"),
+    *_required(Boolean, "in_conversation wants_json"),
+    *_required(JSON, "settings input"),
+    *_optional(LargeBinary, "input_digest"),
+    *_optional(Time, "check_time"),
+    _goes_with_its_session(),
+    _index("responses_of_session", "session_id after_sequence"),
+    _index("responses_by_request", "request_digest"),
+    _index("responses_unstored", "check_time", "check_time IS NOT NULL"),
+)
+session_tokens = _table(
+    "session_tokens",
+    "secret_sha256",
+    *_required(LargeBinary, "secret_sha256"),
+    *_required(Text, "key_id session_id user_name"),
+    *_required(Boolean, "may_approve"),
+    *_required(Time, "expire_time"),
+    _goes_with_its_session(),
+    _index("tokens_of_session", "session_id"),
+    _index("tokens_by_expiry", "expire_time"),
 )
 refused_writes = _table(
     "refused_writes",

@@ -52,7 +52,7 @@ class Node:
         self.deltas = DeltaWriter(database, settings.busy_streams)
         self.mcp = McpPool()
         self.drain = Drain()
-        self.api_port = 0
+        self.api_port = self.http_port = 0
         self._reloading = asyncio.Lock()
 
     @property

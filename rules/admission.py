@@ -1,7 +1,7 @@
 """Whether a model call may start, and how much it holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Literal
 
@@ -39,6 +39,8 @@ class Allowance:
     output_tokens: int
     hold_micros: int
     hold_tokens: int
+    # The budget that lowered the cap, if any did.
+    capped_by: str = field(default="", compare=False)
 
 
 NO_ALLOWANCE = Allowance(0, 0, 0)
@@ -76,15 +78,16 @@ def admit(
     budgets: Sequence[Budget], needs: dict[Meter, WorstCase], most: int, least: int
 ) -> Allowance | Shortage:
     """Lower the output cap from `most` to what the budgets cover, but not below `least`."""
-    cap = most
+    cap, capped_by = most, ""
     for budget in budgets:
-        cap = needs[budget.meter].affordable(budget.room, cap)
+        if (affordable := needs[budget.meter].affordable(budget.room, cap)) < cap:
+            cap, capped_by = affordable, budget.name
         if cap < min(least, most):
             return Shortage(budget, False, needs[budget.meter].at(min(least, most)) - budget.room)
     for budget in budgets:
         if needs[budget.meter].at(cap) > max(budget.room - budget.held, 0):
             return Shortage(budget, only_held=True, wanted=allowance(needs, cap))
-    return allowance(needs, cap)
+    return replace(allowance(needs, cap), capped_by=capped_by)
 
 
 def allowance(needs: dict[Meter, WorstCase], cap: int) -> Allowance:

@@ -1,7 +1,7 @@
 """Making a history that every provider will take out of one that a caller has brought."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
@@ -24,10 +24,13 @@ class Given(NamedTuple):
     time: datetime | None = None
 
 
-def arrange(given: Sequence[Given]) -> list[Entry]:
-    """Number the items, with each step's results after it in call order. Raises Invalid."""
+def arrange(given: Sequence[Given], taken_ids: Iterable[str] = ()) -> list[Entry]:
+    """Number the items, with each step's results after it in call order. Raises Invalid.
+
+    `taken_ids` are those of the calls in a history that the items will follow.
+    """
     entries: list[Entry] = []
-    call_ids: set[str] = set()
+    call_ids = set(taken_ids)
     # By the caller's position of any item: the positions here of its unit, a step with its results.
     units: dict[int, range] = {}
     index, turn_id = 0, ""
@@ -108,17 +111,18 @@ def _kept(
     return tuple(sorted(kept))
 
 
-def context_after(entries: Sequence[Entry]) -> ContextState:
-    """The state that a session would be in if it had made this history itself."""
-    start, first, size = 0, 0, 0
+def context_after(entries: Sequence[Entry], before: ContextState) -> ContextState:
+    """The state that a session would be in if it had added these items itself."""
+    start, (first, size) = before.start, before.unanswered
     for entry in entries:
         if isinstance(entry.item, UserMessage):
             first, size = first or entry.position, size + text_bytes(entry.item)
         elif isinstance(entry.item, Step | Compaction):
-            start, first, size = (
-                entry.position if isinstance(entry.item, Compaction) else start,
-                0,
-                0,
-            )
+            first = size = 0
+        if isinstance(entry.item, Compaction):
+            start = entry.position
     can_page = any(each.can_be_paged for entry in entries for each in artifacts_in(entry.item))
-    return ContextState(start=start, unanswered=(first, size), has_stored_output=can_page)
+    has_stored_output = before.has_stored_output or can_page
+    return replace(
+        before, start=start, unanswered=(first, size), has_stored_output=has_stored_output
+    )

@@ -44,6 +44,7 @@ class Situation:
     is_delegate: bool = False
     # The request offered no tool, which not every server heeds.
     tools_off: bool = False
+    one_call: bool = False
 
 
 def tool_choice(terms: TurnTerms, steps: Steps) -> str:
@@ -73,6 +74,9 @@ def conclude(progress: Progress, reply: Reply, situation: Situation) -> Conclusi
     blocks = reply.blocks
     if steps.wrapping_up or situation.tools_off or reply.finish is Finish.REFUSAL:
         blocks = tuple(block for block in blocks if not isinstance(block, Call))
+    if situation.one_call:
+        further = [block.id for block in blocks if isinstance(block, Call)][1:]
+        blocks = tuple(b for b in blocks if not (isinstance(b, Call) and b.id in further))
     is_paused = reply.finish is Finish.PAUSE and not steps.wrapping_up
     if is_paused or any(isinstance(block, Call) for block in blocks):
         return Conclusion(progress, _with_phase(blocks, "commentary"))
@@ -141,7 +145,7 @@ def _follow_up(
             return End.failed(FailureCode.OUTPUT_INVALID, misfit.problem)
         text = f"Your answer does not fit the schema ({misfit.problem}). Send only corrected JSON."
         return replace(steps, repairs=steps.repairs + 1), Guidance(text)
-    return End.completed(StopReason.ANSWERED, _unfenced(answer) if situation.wants_json else answer)
+    return End.completed(StopReason.ANSWERED, unfenced(answer) if situation.wants_json else answer)
 
 
 def json_answer(reply: Reply) -> str | None:
@@ -149,12 +153,21 @@ def json_answer(reply: Reply) -> str | None:
     is_whole = reply.finish is Finish.STOP and not reply.carry
     has_calls = any(isinstance(block, Call) for block in reply.blocks)
     answer = _answer(reply.blocks) if is_whole and not has_calls else None
-    return answer and _unfenced(answer)
+    return answer and unfenced(answer)
 
 
-def _unfenced(answer: str) -> str:
+def unfenced(answer: str) -> str:
     fenced = _FENCED.fullmatch(answer.strip())
     return fenced[1].strip() if fenced else answer
+
+
+def is_shown_live(text: str, wants_json: bool) -> bool:
+    """Whether a message that begins like this goes out as it streams, to a caller who cannot take it back.
+
+    What is still blank may be dropped, and what should be JSON and is not may be unwrapped or repaired.
+    """
+    beginning = text.lstrip()[:1]
+    return beginning in ("{", "[") if wants_json else bool(beginning)
 
 
 def ask_again(steps: Steps, guidance: str) -> Steps:

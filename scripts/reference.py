@@ -27,6 +27,7 @@ SECTIONS = {
     "`[context]`": config.ContextConfig,
     "`[retention]`": config.RetentionConfig,
     "`[limits]`": config.LimitsConfig,
+    "`[http]`": config.HttpConfig,
 }
 CLIENT_VARIABLES = [
     ("`TURNGATE_ADDRESS`", "The API. The default is `127.0.0.1:7470`."),

@@ -60,16 +60,23 @@ def run_everything(path: Path | None, data_dir: Path, with_worker: bool) -> None
         listen = (
             given.listen if "listen" in given.model_fields_set else f"127.0.0.1:{free_port(7470)}"
         )
-        settings = Settings.from_env(env, listen=listen)
+        http_listen = given.http_listen or f"127.0.0.1:{free_port(7480)}"
+        settings = Settings.from_env(env, listen=listen, http_listen=http_listen)
 
         async def announce(node: Node) -> None:
             env["TURNGATE_ADDRESS"] = f"{listen.rpartition(':')[0]}:{node.api_port}"
+            scheme, host = (
+                "https" if settings.tls_cert_file else "http",
+                http_listen.rpartition(":")[0],
+            )
+            env["TURNGATE_HTTP_URL"] = f"{scheme}://{host or '127.0.0.1'}:{node.http_port}"
             env["TURNGATE_API_KEY"] = await _dev_key(node, kept.get("TURNGATE_API_KEY", ""))
             write_env(
                 data_dir / "keys", {k: env[k] for k in ("TURNGATE_ADMIN_KEY", "TURNGATE_API_KEY")}
             )
             write_env(data_dir / "env", env | loopback_exemption())
             print(f"Turngate is ready on {env['TURNGATE_ADDRESS']}.", flush=True)
+            print(f"For OpenAI's clients: {env['TURNGATE_HTTP_URL']}/v1")
             if ui := env.get("TURNGATE_TEMPORAL_UI"):
                 print(f"Temporal UI: {ui}")
             print(

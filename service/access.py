@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from ..contracts import limits
 from ..contracts.errors import (
     Denied,
     Invalid,
@@ -18,7 +19,7 @@ from ..contracts.errors import (
     Unauthenticated,
 )
 from ..contracts.settings import Settings
-from ..db.queries.api_keys import Tenant, authenticate
+from ..db.queries.api_keys import TOKEN_PREFIX, SessionToken, Tenant, authenticate
 from ..process.node import Node
 
 _SHORTEST_ADMIN_KEY = 16
@@ -45,9 +46,21 @@ class Caller:
     def account_id(self) -> str:
         return self.own.account_id
 
+    @property
+    def token(self) -> SessionToken | None:
+        return self.tenant.token if self.tenant else None
+
+    @property
+    def token_holder(self) -> str:
+        """For a token: a name under which its user gets only a small part of the account's share."""
+        token = self.token
+        return f"{self.account_id}\0{token.user or token.session_id}" if token else ""
+
     def require_service(self, service: str) -> None:
         if self.tenant is None:
             return
+        if self.token:
+            raise Denied("this method needs an API key, not a session token")
         if service not in _SCOPES:
             raise Denied("this method needs the admin key")
         if _SCOPES[service] not in self.tenant.scopes:
@@ -97,6 +110,8 @@ class Authenticator:
             )
         if tenant := await asyncio.shield(self._queued[secret]):
             return Caller(secret, tenant)
+        if secret.startswith(TOKEN_PREFIX):
+            raise Unauthenticated("the session token is unknown or has expired, or its API key has")
         raise Unauthenticated("the API key is unknown, has expired or has been revoked")
 
     async def _look_up(self, secret: str) -> Tenant | None:
@@ -117,22 +132,35 @@ class Authenticator:
         if (second := int(time.monotonic())) != self._second:
             self._second = second
             self._requests.clear()
+        # A user who is refused uses up nothing of the account's.
+        if holder := caller.token_holder:
+            self._count_request(holder, limits.TOKEN_REQUESTS_PER_SECOND)
         if caller.tenant:
-            self._requests[caller.account_id] += 1
-            most = self._node.config.limits.requests_per_second
-            if self._requests[caller.account_id] > most:
-                raise Throttled(f"more than {most} requests a second; slow down")
+            self._count_request(caller.account_id, self._node.config.limits.requests_per_second)
         return caller
 
-    @contextmanager
-    def streaming(self, caller: Caller) -> Iterator[None]:
+    def _count_request(self, name: str, most: int) -> None:
+        self._requests[name] += 1
+        if self._requests[name] > most:
+            raise Throttled(f"more than {most} requests a second; slow down")
+
+    def require_stream(self, caller: Caller) -> None:
+        """That the caller may open one more."""
+        if caller.token and self._streams[caller.token_holder] >= limits.TOKEN_STREAMS:
+            raise OverLimit(f"the user already has {limits.TOKEN_STREAMS} streams open")
         name = caller.account_id if caller.tenant else ""
         if self._streams[name] >= (most := self._node.config.limits.open_streams):
             raise OverLimit(f"the account already has {most} streams open")
-        self._streams[name] += 1
+
+    @contextmanager
+    def streaming(self, caller: Caller) -> Iterator[None]:
+        self.require_stream(caller)
+        names = [caller.account_id if caller.tenant else "", *filter(None, [caller.token_holder])]
+        self._streams.update(names)
         try:
             yield
         finally:
-            self._streams[name] -= 1
-            if not self._streams[name]:
-                del self._streams[name]
+            for name in names:
+                self._streams[name] -= 1
+                if not self._streams[name]:
+                    del self._streams[name]

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
 
+from ..artifacts.store import Store
 from ..contracts import limits, pb
 from ..contracts.errors import Invalid, WrongState
 from ..contracts.history import Part, Text
-from ..db.queries.actions import StoredAction, find_action
+from ..contracts.turns import TurnTerms
+from ..db.queries.actions import find_action
 from ..db.queries.turns import read_setup
 from ..rules.sizes import tool_output_bytes
 from ..turns import actions, views
@@ -52,30 +54,39 @@ class Actions(Handlers):
             raise Invalid(wanted, f"is required for an {pb.ActionKind.Name(stored.action.kind)}")
         if actions.is_answered(stored, digest):
             return await views.get_turn(self.pool, account_id, stored.action.turn_id)
-        if request.HasField("approval"):
-            answer = _approval(request.approval, resolved, digest)
-        else:
-            resolved.outcome = "answered"
-            result = await self._result(request, stored, account_id)
-            answer = Answer(resolved, digest, result, request.tool_result.is_error)
+        store = self.node.store(account_id, stored.root_session_id)
+        terms = (await read_setup(self.pool, stored.action.turn_id)).terms
+        answer = await prepare_answer(store, terms, stored.action, request, resolved)
         resolve = partial(actions.resolve, action_id=request.action_id, answer=answer)
         return await self.writer.change_turn(stored.action.turn_id, resolve, account_id)
 
-    async def _result(
-        self, request: pb.ResolveActionRequest, stored: StoredAction, account_id: str
-    ) -> tuple[Part, ...]:
-        store = self.node.store(account_id, stored.root_session_id)
-        parts: Sequence[Part]
-        if request.HasField("answer"):
-            content.check_input("answer", [pb.Part(text=request.answer)])
-            if (choices := stored.action.choices) and request.answer not in choices:
-                raise Invalid("answer", f"must be one of the choices: {', '.join(choices)[:500]}")
-            parts = [Text(request.answer)]
-        else:
-            parts = await content.accept(store, "tool_result.content", request.tool_result.content)
-        terms = (await read_setup(self.pool, stored.action.turn_id)).terms
-        cap = tool_output_bytes(self.node.config.turns.tool_output_tokens, terms.models[0])
-        return await store.put_result(parts, cap)
+
+async def prepare_answer(
+    store: Store,
+    terms: TurnTerms,
+    action: pb.Action,
+    request: pb.ResolveActionRequest,
+    resolved: pb.ActionResolved,
+) -> Answer:
+    """Check the request's answer, and store its content. `resolved` says who gives it."""
+    digest = digest_of(request)
+    if request.HasField("approval"):
+        return _approval(request.approval, resolved, digest)
+    parts: Sequence[Part]
+    if request.HasField("answer"):
+        content.check_input("answer", [pb.Part(text=request.answer)])
+        if action.choices and request.answer not in action.choices:
+            raise Invalid(
+                "answer", f"must be one of the choices: {', '.join(action.choices)[:500]}"
+            )
+        parts = [Text(request.answer)]
+    else:
+        parts = await content.accept(store, "tool_result.content", request.tool_result.content)
+    cap = tool_output_bytes(store.config.turns.tool_output_tokens, terms.models[0])
+    resolved.outcome = "answered"
+    return Answer(
+        resolved, digest, await store.put_result(parts, cap), request.tool_result.is_error
+    )
 
 
 def _approval(approval: pb.Approval, resolved: pb.ActionResolved, digest: bytes) -> Answer:

@@ -1,22 +1,32 @@
 """Checking what a caller says of a session and its agent."""
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import get_args
 
 from ..contracts import limits, pb
 from ..contracts.config import DAY, Effort
-from ..contracts.errors import Denied, Invalid, TooCostly
+from ..contracts.errors import Denied, Invalid, NoCredit, TooCostly, WrongState
 from ..contracts.models import Model
 from ..contracts.text import byte_size
+from ..contracts.turns import TurnTerms
+from ..db.queries.api_keys import Tenant
 from ..isolation import helpers
+from ..isolation.shares import current_account
 from ..process.runtime import Runtime
+from ..rules import pricing
 from ..rules.access import Access, agent_tree
 from ..rules.schemas import first_bad_schema
+from ..rules.terms import terms_for
 from ..rules.tools import SAFE_NAME
 from ..tools import builtins
 from . import checks
 
 _LONGEST_TIMEOUT = 3650 * DAY
+# Digests of the sets of schemas that have passed. Over HTTP, every request brings its tools again.
+_good_schemas: set[bytes] = set()
+_GOOD_SCHEMAS_KEPT = 10_000
 
 
 def check_session(labels: Mapping[str, str], muted_notes: Sequence[str]) -> None:
@@ -36,12 +46,18 @@ async def check_schemas(texts: Mapping[str, str]) -> None:
     first = next(iter(texts))
     if sum(map(byte_size, texts.values())) > limits.AGENT_BYTES:
         raise Invalid(first, f"may have {limits.AGENT_BYTES} bytes at most")
+    digest = hashlib.sha256(repr([current_account(), *texts.values()]).encode()).digest()
+    if digest in _good_schemas:
+        return
     try:
         bad = await helpers.run(first_bad_schema, texts, cpu_seconds=limits.SCHEMA_CHECK_SECONDS)
     except TooCostly as error:
         raise Invalid(first, f"the request's schemas cannot be checked: {error}") from None
     if bad:
         raise Invalid(*bad)
+    if len(_good_schemas) >= _GOOD_SCHEMAS_KEPT:
+        _good_schemas.clear()
+    _good_schemas.add(digest)
 
 
 async def check_schemas_of(agent: pb.Agent) -> None:
@@ -79,6 +95,33 @@ def check_tool_choice(runtime: Runtime, agent: pb.Agent, choice: str) -> None:
         raise Invalid(
             "tool_choice", f"must be one of {', '.join(choices)}, for this session's agent"
         )
+
+
+def current_terms(
+    runtime: Runtime,
+    tenant: Tenant,
+    agent: pb.Agent,
+    tool_choice: str = "",
+    output_schema_json: str = "",
+    wants_title: bool = False,
+) -> TurnTerms:
+    """What a turn of this agent would be accepted with now. Refuses one that could not run."""
+    check_access(runtime, tenant.access, agent)
+    if tool_choice:
+        check_tool_choice(runtime, agent, tool_choice)
+    title_model = (runtime.config.title_model or "") if wants_title else None
+    if title_model and not tenant.access.allows_model(runtime.config, title_model):
+        title_model = ""
+    try:
+        terms = terms_for(
+            agent, runtime.catalog.find, tenant.markup_percent, output_schema_json, title_model
+        )
+    except LookupError as error:
+        choices = model_choices(runtime, tenant.access)
+        raise WrongState(f"the session's agent cannot run: {error}{choices}") from None
+    if not tenant.has_funds and not pricing.is_free(terms.models[0].tariff):
+        raise NoCredit(f"account {tenant.account_id!r} has no credit to pay with")
+    return replace(terms, tool_choice="" if tool_choice == "auto" else tool_choice)
 
 
 def check_agent(runtime: Runtime, access: Access, agent: pb.Agent) -> None:

@@ -71,7 +71,7 @@ class Billing(Handlers):
                         caller, account_id, cursor, _EVENTS_PER_RESPONSE
                     )
                     count = len(events)
-                    response = encode(
+                    response = await encode(
                         pb.WatchBillingEventsResponse(events=events, next_cursor=cursor)
                     )
                     del events

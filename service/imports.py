@@ -1,6 +1,6 @@
-"""Reading the history that a session is created with. Nothing is uploaded until all of it has passed."""
+"""Reading history that a caller has brought. Nothing is uploaded until all of it has passed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ..artifacts.files import UNKNOWN, plain_name
@@ -39,9 +39,12 @@ _PHASES: dict[int, Phase] = {
 }
 
 
-async def read_history(store: Store, history: Sequence[pb.HistoryItem]) -> list[Entry]:
+async def read_history(
+    store: Store, history: Sequence[pb.HistoryItem], taken_ids: Iterable[str] = ()
+) -> list[Entry]:
     reader = _Reader(store)
-    entries = arrange([await reader.read(f"history[{i}]", item) for i, item in enumerate(history)])
+    given = [await reader.read(f"history[{i}]", item) for i, item in enumerate(history)]
+    entries = arrange(given, taken_ids)
     if not reader.uploads:
         return entries
     stored = {name: await content.upload(store, new) for name, new in reader.uploads.items()}

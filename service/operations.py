@@ -16,27 +16,50 @@ from .access import Authenticator, Caller
 from .actions import Actions
 from .admin import Admin
 from .billing import Billing
+from .chats import Chats
+from .conversations import Conversations
 from .finding import Finding
 from .paging import Page
+from .responses import Responses
+from .session_tokens import ALLOWED_RPCS, SessionTokens, confine, redacted
 from .sessions import Sessions
 from .stored_agents import StoredAgents
 from .turns import Turns
 from .users import Users
 from .watching import Encode, Watching
 
+_GROUPS = (
+    Sessions,
+    SessionTokens,
+    Turns,
+    Finding,
+    StoredAgents,
+    Users,
+    Actions,
+    Watching,
+    Billing,
+    Admin,
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Operation:
     descriptor: MethodDescriptor
     _handle: Callable[..., Any]
+    _node: Node
 
     def authorise(self, caller: Caller) -> None:
         """A transport may ask this early, so as not to read a request that it would refuse."""
-        caller.require_service(self.descriptor.containing_service.name)
+        if not (caller.token and self.descriptor.name in ALLOWED_RPCS):
+            caller.require_service(self.descriptor.containing_service.name)
 
     async def call(self, request: Message, caller: Caller) -> Message:
-        self._check(request, caller)
-        result, kind = await self._handle(request, caller), self.descriptor.output_type
+        await self._check(request, caller)
+        response = self._wrapped(await self._handle(request, caller))
+        return redacted(response) if caller.token else response
+
+    def _wrapped(self, result: object) -> Message:
+        kind = self.descriptor.output_type
         if isinstance(result, Message) and result.DESCRIPTOR is kind:
             return result
         response = GetMessageClass(kind)
@@ -47,27 +70,36 @@ class Operation:
             return response(**{field: result.entries, "next_page_token": result.next_token})
         return response(**{field: result})
 
-    def stream(
+    async def stream(
         self, request: Message, caller: Caller, encode: Encode
     ) -> AsyncGenerator[bytes, None]:
-        self._check(request, caller)
-        responses: AsyncGenerator[bytes, None] = self._handle(request, caller, encode)
+        await self._check(request, caller)
+        shown: Encode = (lambda response: encode(redacted(response))) if caller.token else encode
+        responses: AsyncGenerator[bytes, None] = self._handle(request, caller, shown)
         return responses
 
-    def _check(self, request: Message, caller: Caller) -> None:
+    async def _check(self, request: Message, caller: Caller) -> None:
         self.authorise(caller)
         checks.plain_fields(request)
+        if caller.token:
+            await confine(self._node.pool, request, caller.account_id, caller.token)
 
 
-def operations(node: Node, authenticator: Authenticator) -> dict[str, Operation]:
-    """By the names of their RPCs."""
-    groups = (Sessions, Turns, Finding, StoredAgents, Users, Actions, Watching, Billing, Admin)
-    owners = [group(node, authenticator) for group in groups]
-    found = {}
-    for module in (turn_service_pb2, billing_service_pb2, admin_service_pb2):
-        [service] = module.DESCRIPTOR.services_by_name.values()
-        for method in service.methods:
-            name = re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
-            [handle] = [getattr(owner, name) for owner in owners if hasattr(owner, name)]
-            found[method.name] = Operation(method, handle)
-    return found
+class Service:
+    """All that the transports of one process can ask for."""
+
+    def __init__(self, node: Node) -> None:
+        self.authenticator = authenticator = Authenticator(node)
+        # By the names of their RPCs.
+        self.operations: dict[str, Operation] = {}
+        # These have no RPC. A transport must see that their caller has the scope for turns.
+        self.responses = Responses(node, authenticator)
+        self.conversations = Conversations(node, authenticator)
+        self.chats = Chats(node, authenticator)
+        owners = [group(node, authenticator) for group in _GROUPS]
+        for module in (turn_service_pb2, billing_service_pb2, admin_service_pb2):
+            [service] = module.DESCRIPTOR.services_by_name.values()
+            for method in service.methods:
+                name = re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
+                [handle] = [getattr(owner, name) for owner in owners if hasattr(owner, name)]
+                self.operations[method.name] = Operation(method, handle, node)

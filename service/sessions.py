@@ -18,6 +18,7 @@ from ..db.queries.events import log_bounds
 from ..db.queries.history import read_backwards, read_history
 from ..db.queries.requests import Result, recall
 from ..db.queries.sessions import get_session
+from ..process.node import Node
 from ..rules import pricing
 from ..rules.agent_names import AgentName
 from ..rules.terms import marked_up
@@ -149,13 +150,11 @@ class Sessions(Handlers):
 
     async def delete_session(self, request: pb.DeleteSessionRequest, caller: Caller) -> None:
         checks.required(request, "session_id")
-        database = self.node.database
         if not await self.writer.change_session(
             request.session_id, sessions.hide, caller.account_id
         ):
             raise WrongState("a delegate's session is deleted with the session that it works for")
-        await retention.purge(database, request.session_id)
-        database.background.spawn("delete objects", store.sweep(database, self.node.bucket))
+        await purge(self.node, request.session_id)
 
     async def list_history(
         self, request: pb.ListHistoryRequest, caller: Caller
@@ -216,6 +215,12 @@ class Sessions(Handlers):
                 externally_billed=tariff.externally_billed,
             )
         return response
+
+
+async def purge(node: Node, session_id: str) -> None:
+    """Remove a session that has been hidden."""
+    await retention.purge(node.database, session_id)
+    node.database.background.spawn("delete objects", store.sweep(node.database, node.bucket))
 
 
 def _replace(target: Message, source: Message, path: str) -> None:

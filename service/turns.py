@@ -1,11 +1,10 @@
 """Starting turns, and what callers do to them."""
 
-from dataclasses import replace
 from functools import partial
 
 from ..artifacts.store import Store
 from ..contracts import limits, pb
-from ..contracts.errors import Invalid, WrongState
+from ..contracts.errors import Invalid
 from ..contracts.history import UserMessage
 from ..contracts.ids import new_id
 from ..contracts.turns import Priority, TurnTerms
@@ -13,13 +12,11 @@ from ..db.queries.api_keys import Tenant
 from ..db.queries.events import log_bounds
 from ..db.queries.requests import Result, recall
 from ..process.runtime import Runtime
-from ..rules import pricing
-from ..rules.terms import terms_for
 from ..turns import control, views
 from ..turns.drafts import TreeDraft
 from . import checks, content
 from .access import Caller
-from .agents import check_access, check_schemas, check_tool_choice, model_choices
+from .agents import check_schemas, current_terms
 from .handlers import Handlers
 from .idempotency import Decision, once, request_key
 
@@ -33,27 +30,9 @@ def _terms(
     agent: pb.Agent,
     wants_title: bool,
 ) -> TurnTerms:
-    """What a turn of this agent would be accepted with now. Refuses one that could not run."""
-    check_access(runtime, tenant.access, agent)
-    if request.tool_choice:
-        check_tool_choice(runtime, agent, request.tool_choice)
-    title_model = (runtime.config.title_model or "") if wants_title else None
-    if title_model and not tenant.access.allows_model(runtime.config, title_model):
-        title_model = ""
-    try:
-        terms = terms_for(
-            agent,
-            runtime.catalog.find,
-            tenant.markup_percent,
-            request.output_schema_json,
-            title_model,
-        )
-    except LookupError as error:
-        choices = model_choices(runtime, tenant.access)
-        raise WrongState(f"the session's agent cannot run: {error}{choices}") from None
-    if not tenant.has_funds and not pricing.is_free(terms.models[0].tariff):
-        raise WrongState(f"account {tenant.account_id!r} has no credit to pay with")
-    return replace(terms, tool_choice="" if request.tool_choice == "auto" else request.tool_choice)
+    return current_terms(
+        runtime, tenant, agent, request.tool_choice, request.output_schema_json, wants_title
+    )
 
 
 class Turns(Handlers):

@@ -2,12 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-
-from google.protobuf.message import Message
+from typing import Any
 
 from ..contracts import limits, pb
 from ..contracts.errors import Invalid, Throttled
@@ -20,7 +19,7 @@ from .access import Authenticator, Caller
 from .handlers import Handlers
 
 # How a transport writes a response. A stream that waits for its client keeps only those bytes.
-Encode = Callable[[Message], bytes]
+Encode = Callable[[Any], Awaitable[bytes]]
 
 # Covers a lost notification.
 POLL_SECONDS = 3
@@ -145,4 +144,4 @@ class Watching(Handlers):
         watch.room = RESPONSE_BYTES if page.events else max(page.size, RESPONSE_BYTES)
         if watch.turn_id and events:
             watch.is_over = events[-1].turn_changed.state in FINAL_STATES
-        return encode(response) if is_wanted else None
+        return await encode(response) if is_wanted else None

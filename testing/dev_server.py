@@ -25,7 +25,11 @@ class DevServer:
             [sys.executable, "-m", "turngate", "dev", *options],
             folder / "dev.log",
             self._env_file.exists,
-            env={"TURNGATE_LISTEN": "127.0.0.1:0", **environ},
+            env={
+                "TURNGATE_LISTEN": "127.0.0.1:0",
+                "TURNGATE_HTTP_LISTEN": "127.0.0.1:0",
+                **environ,
+            },
         )
 
     def __enter__(self) -> Self:
@@ -46,6 +50,10 @@ class DevServer:
     @property
     def address(self) -> str:
         return self.env["TURNGATE_ADDRESS"]
+
+    @property
+    def http_url(self) -> str:
+        return self.env["TURNGATE_HTTP_URL"]
 
     @property
     def api_key(self) -> str:

@@ -164,3 +164,13 @@ async def deploy_alone(tmp_path, logs):
         deployment = Deployment(stack, tmp_path)
         yield deployment.start
         await deployment.close()
+
+
+@pytest.fixture
+def valid_output(monkeypatch):
+    """Every response and event that this process makes must fit OpenAI's types and Open Responses'."""
+    from support.responses import checking_all_output
+
+    check = checking_all_output(monkeypatch)
+    yield
+    check()

@@ -103,6 +103,11 @@ def _require_open(turn: TurnDraft, stored: StoredAction) -> PendingCall:
 
 
 def resolve(turn: TurnDraft, action_id: str, answer: Answer) -> pb.Turn:
+    give_answer(turn, action_id, answer)
+    return turn.message()
+
+
+def give_answer(turn: TurnDraft, action_id: str, answer: Answer) -> None:
     stored = turn.draft.read(actions.find_action, turn.row.account_id, action_id)
     if not is_answered(stored, answer.digest):
         call = _require_open(turn, stored)
@@ -113,7 +118,6 @@ def resolve(turn: TurnDraft, action_id: str, answer: Answer) -> pb.Turn:
         else:
             finish_call(turn, call.call_id, answer.result, is_error=answer.is_error)
         turn.wake()
-    return turn.message()
 
 
 def claim(turn: TurnDraft, action_id: str, claimant: str, lease: timedelta) -> pb.Action:

@@ -81,3 +81,7 @@ def _end_wait(turn: TurnDraft, call: PendingCall) -> None:
     else:
         result = "This expired before anyone answered it. Nothing was done."
         finish_call(turn, call.call_id, result, is_error=True)
+    if call.state == "action" and turn.progress.needs.ends_if_unanswered:
+        turn.progress = replace(
+            turn.progress, ending=End.cancelled("its caller did not answer in time")
+        )

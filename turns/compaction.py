@@ -77,7 +77,7 @@ class Compactor:
             self._density,
             fullness.files,
         )
-        self._can_shrink = compaction.can_help(context, turn.id, fullness)
+        self._can_shrink = terms.may_compact and compaction.can_help(context, turn.id, fullness)
         self.can_help = self._can_shrink and bool(self._split.dropped)
 
     def next_request(self, progress: Progress, state: ContextState, window: int) -> SummaryRequest:

@@ -1,6 +1,6 @@
 """What callers do to turns: start, steer, compact, pause and resume."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
@@ -43,7 +43,7 @@ def start_turn(
     session: SessionDraft, new: NewInput, terms_for: TermsFor, max_waiting: int
 ) -> Result:
     """`max_waiting` bounds both the session's queue and a turn's waiting input."""
-    _require_root(session)
+    require_root(session)
     after_sequence, busy = session.row.last_sequence, unfinished_turn(session)
     if busy and new.if_busy == pb.IF_BUSY_REJECT:
         raise WrongState(f"session {session.id} is busy with turn {busy.id}")
@@ -62,7 +62,7 @@ def start_turn(
     }
 
 
-def _require_root(session: SessionDraft) -> None:
+def require_root(session: SessionDraft) -> None:
     if session.row.root_id != session.id:
         raise WrongState(f"session {session.id} is a delegate's: only its parent gives it turns")
 
@@ -82,14 +82,19 @@ def _enqueue(
     if busy and not interrupts and (due := busy.row.check_time):
         # If that turn's workflow has been terminated, someone now waits for it to be noticed.
         busy.row = busy.row._replace(check_time=min(due, busy.now + timedelta(seconds=1)))
-    own = PendingInput(message.input_id, message.user, "next", True, text_bytes(message))
-    progress = Progress(_checked(Inbox((*carried, own))))
-    session.draft.write(turns.insert_input(session.id, message))
+    progress = Progress(with_own_input(session, Inbox(carried), [message]))
     turn = add_turn(session, setup, progress, message.user, goes_first=interrupts)
     start_next(session)
     if new.max_cost_micros is not None:
         set_ceiling(session.draft, turn.row.account_id, "turn", turn.id, new.max_cost_micros)
     return turn
+
+
+def with_own_input(session: SessionDraft, inbox: Inbox, messages: Sequence[UserMessage]) -> Inbox:
+    """Store input that is for this inbox's turn alone, and is dropped if the turn ends first."""
+    own = (PendingInput(m.input_id, m.user, "next", True, text_bytes(m)) for m in messages)
+    session.draft.write(*(turns.insert_input(session.id, message) for message in messages))
+    return _checked(replace(inbox, pending=(*inbox.pending, *own)))
 
 
 def _interrupt(turn: TurnDraft) -> tuple[PendingInput, ...]:
@@ -125,7 +130,7 @@ def _checked(inbox: Inbox) -> Inbox:
 
 def request_compaction(session: SessionDraft, terms_for: TermsFor) -> Result:
     """An idle session gets a turn that does nothing else."""
-    _require_root(session)
+    require_root(session)
     if not (turn := unfinished_turn(session)):
         ending = End.completed(StopReason.MAINTENANCE)
         progress = Progress(admission=Admission(is_counted=True), ending=ending)

@@ -2,7 +2,7 @@
 
 from ..contracts import pb
 from ..contracts.history import Text, UserMessage
-from ..contracts.progress import Admission, Inbox, PendingInput, Progress
+from ..contracts.progress import Admission, Inbox, Needs, PendingInput, Progress
 from ..contracts.turns import TurnSetup
 from ..db.queries import sessions, turns
 from ..db.rows import SessionRow
@@ -30,6 +30,7 @@ def delegate(
         Inbox((own,), has_other_user=parent.inbox.has_other_user),
         # The caller's turn has already been counted against limits on turns.
         admission=Admission(is_counted=True),
+        needs=Needs(fails_if_over_budget=parent.progress.needs.fails_if_over_budget),
     )
     child = add_turn(session, setup, progress, user, parent=parent.row)
     start_next(session)

@@ -73,6 +73,8 @@ class SessionDraft:
         self.contexts: dict[int, ContextState] = {}
         # New values for columns that the row leaves out, such as the agent.
         self.columns: dict[str, object] = {}
+        # Who has a part in it, and so has it erased. A trigger adds those who send input.
+        self.users: set[str] = set()
 
     def emit(self, event: pb.Event, turn_id: str = "", generation: int = 0) -> None:
         self.row = self.row._replace(last_sequence=(sequence := self.row.last_sequence + 1))
@@ -202,6 +204,8 @@ class TreeDraft(Draft):
             self.write(sessions.update(row, session.before, **session.columns))
         else:
             self.write(sessions.insert(row, **session.columns))
+        if users := session.users - {""}:
+            self.write(sessions.add_users(row, users))
         if session.entries:
             self.write(history.append(row.id, session.entries, self.now, session.contexts))
             # Input and results can name an artifact of another session.

@@ -16,7 +16,7 @@ from ..rules.steps import delegate_reply
 from ..rules.tools import OUTCOME_UNKNOWN
 from .actions import close_action
 from .drafts import TreeDraft, TurnDraft
-from .history import last_text, record_step
+from .history import discard_output, last_text, record_step
 from .model_calls import close_call, find_open_call, leave_line
 from .notices import add_notice
 from .queue import add_turn, start_next
@@ -38,8 +38,7 @@ def supersede(turn: TurnDraft, reason: str, outcome: CallOutcome, *, keep_text: 
         said = tuple(Message(message_id, text) for message_id, text in texts.items())
         record_step(turn, Step(call.id, call.terms.model, said, interrupted=True))
     elif purpose == "step":
-        discarded = pb.OutputDiscarded(model_call_id=call.id, reason=reason)
-        turn.emit(pb.Event(output_discarded=discarded))
+        discard_output(turn, call, reason)
 
 
 def cancel(turn: TurnDraft, reason: str, *, then_start_next: bool = True) -> None:

@@ -17,10 +17,14 @@ _INHERITED = ("agent", "agent_name", "workspace", "user", "labels", "muted_notes
 
 def fork(source: SessionDraft, before_turn_id: str, change: Callable[[pb.Session], None]) -> Result:
     """`change` gives the fork whatever it should not have from its source."""
+    if source.row.root_id != source.id:
+        raise WrongState(f"session {source.id} is a delegate's: fork the session that it works for")
+    return {"session_id": fork_at(source, _last_position(source, before_turn_id), change).id}
+
+
+def fork_at(source: SessionDraft, end: int, change: Callable[[pb.Session], None]) -> SessionDraft:
+    """With history up to `end`. If that is a step with calls, the decision must add their results."""
     draft, row = source.draft, source.row
-    if row.root_id != row.id:
-        raise WrongState(f"session {row.id} is a delegate's: fork the session that it works for")
-    end = _last_position(source, before_turn_id)
     extent = draft.read(forks.read_extent, row.id, end) if end <= limits.FORK_ITEMS else None
     if not extent or extent.size_bytes > limits.FORK_BYTES:
         raise OverLimit(
@@ -47,7 +51,7 @@ def fork(source: SessionDraft, before_turn_id: str, change: Callable[[pb.Session
     draft.write(forks.copy_history(row.id, new.id, end))
     if extent.artifact_ids:
         draft.write(artifacts.share(row.account_id, new.id, extent.artifact_ids))
-    return {"session_id": new.id}
+    return session
 
 
 def _may_keep_title(source: SessionDraft, end: int, users: set[str]) -> bool:

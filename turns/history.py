@@ -4,10 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..contracts import limits, messages, pb
+from ..contracts.errors import FailureCode
 from ..contracts.history import Step, UserMessage
 from ..contracts.progress import PendingCall, PendingInput
-from ..db.queries import history, turns
+from ..contracts.turns import End
+from ..db.queries import events, history, turns
+from ..db.queries.model_calls import ModelCall
 from ..rules.sizes import text_bytes
+from ..rules.steps import is_shown_live
 from ..rules.tools import digest
 from .drafts import TurnDraft
 
@@ -36,6 +40,17 @@ def record_step(turn: TurnDraft, step: Step) -> None:
         turn.emit(pb.Event(message_completed=message))
     for call in shown.tool_calls:
         turn.emit(pb.Event(tool_called=call))
+
+
+def discard_output(turn: TurnDraft, call: ModelCall, reason: str) -> None:
+    """The call's deltas are void. If the caller has shown some for good, the turn fails."""
+    turn.emit(pb.Event(output_discarded=pb.OutputDiscarded(model_call_id=call.id, reason=reason)))
+    if kind := turn.progress.needs.live_answer:
+        texts, _ = turn.draft.read(events.streamed_since, call.session_id, call.after_sequence)
+        if any(is_shown_live(text, kind == "json") for text in texts.values()):
+            problem = f"the answer broke off while it was streaming ({reason})"
+            ending = End.failed(FailureCode.STREAM_INTERRUPTED, problem)
+            turn.progress = replace(turn.progress, ending=ending)
 
 
 def take_input(turn: TurnDraft, taken: Sequence[PendingInput]) -> None:

@@ -7,8 +7,9 @@ from ..billing.admission import Admitted, ProposedCall, Refused
 from ..billing.settlement import CallOutcome
 from ..contracts import telemetry
 from ..contracts.config import TurnsConfig
+from ..contracts.errors import FailureCode
 from ..contracts.money import Report, Usage
-from ..contracts.turns import End, Wait
+from ..contracts.turns import End, Wait, WaitReason
 from ..db.effects import Measure, WakeLines, WakeProvider
 from ..db.queries import model_calls
 from ..db.queries.model_calls import ModelCall
@@ -33,6 +34,14 @@ def open_call(turn: TurnDraft, call: ProposedCall, config: TurnsConfig) -> Admit
 def _stand_in_line(turn: TurnDraft, refused: Refused, config: TurnsConfig) -> Wait | End:
     admission.record_refusal(turn.draft, turn.row, refused)
     turn.draft.after_commit(Measure(telemetry.refusals.add, {"reason": refused.reason}))
+    if refused.reason is WaitReason.BUDGET and turn.progress.needs.fails_if_over_budget:
+        if refused.line == lines.BUDGET:
+            return End.failed(
+                FailureCode.BUDGET_EXHAUSTED, f"it cannot be paid for from {refused.detail}"
+            )
+        return End.failed(
+            FailureCode.CAPACITY_EXHAUSTED, f"it would have to wait for {refused.detail}"
+        )
     earlier, wanted = turn.admission.refused, refused.wanted
     since = earlier[1] if earlier and earlier[0] is refused.reason else turn.now
     hold = (wanted.hold_micros, wanted.hold_tokens)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from datetime import timedelta
 
 from ..billing import admission
@@ -29,9 +30,21 @@ def add(
     session = draft.add_session(row)
     session.columns |= sessions.columns_of(new)
     draft.write(sessions.put_details(row, new))
-    if users := {new.user, *speakers} - {""}:
-        draft.write(sessions.add_users(row, users))
+    session.users |= {new.user, *speakers}
     return session
+
+
+def append(session: SessionDraft, entries: Sequence[Entry]) -> None:
+    """Add what a caller has brought to the history of a session in which no turn runs."""
+    first = session.row.last_position + 1
+    entries = [replace(entry, position=position) for position, entry in enumerate(entries, first)]
+    session.entries += entries
+    session.users |= {entry.item.user for entry in entries if isinstance(entry.item, UserMessage)}
+    session.row = session.row._replace(
+        last_position=session.row.last_position + len(entries),
+        context=context_after(entries, session.context),
+        idle_since=session.draft.now,
+    )
 
 
 def create(
@@ -43,14 +56,9 @@ def create(
     wants_title: bool = False,
     max_cost_micros: int | None = None,
 ) -> Result:
-    speakers = (entry.item.user for entry in history if isinstance(entry.item, UserMessage))
-    session = add(draft, account_id, new, speakers)
-    session.entries += history
-    session.row = session.row._replace(
-        wants_title=wants_title and not new.title,
-        last_position=len(history),
-        context=context_after(history),
-    )
+    session = add(draft, account_id, new)
+    append(session, history)
+    session.row = session.row._replace(wants_title=wants_title and not new.title)
     if max_cost_micros is not None:
         set_ceiling(draft, account_id, "session", new.id, max_cost_micros)
     return {"session_id": new.id}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ..billing.admission import Admitted
 from ..billing.settlement import estimate
 from ..contracts import pb
-from ..contracts.history import Entry, Step
+from ..contracts.history import Entry, Message, Step
 from ..contracts.models import Model, ProviderFailure, Reply
 from ..contracts.money import Report
 from ..contracts.turns import TurnTerms
@@ -15,7 +15,7 @@ from ..rules.compaction import Fullness
 from ..rules.prompts import View
 from .deltas import Unstored
 from .drafts import TurnDraft
-from .history import record_step
+from .history import discard_output, record_step
 from .steps import wait_for_more_budget
 
 
@@ -33,8 +33,7 @@ class StepEnding:
     def _discard(self, turn: TurnDraft, reason: str) -> None:
         """Whether or not a delta has been stored yet, so that the events do not depend on timing."""
         if self.unstored.has_begun:
-            discarded = pb.OutputDiscarded(model_call_id=self.admitted.call.id, reason=reason)
-            turn.emit(pb.Event(output_discarded=discarded))
+            discard_output(turn, self.admitted.call, reason)
 
     def failed(self, turn: TurnDraft, failure: ProviderFailure, retry_seconds: float) -> None:
         self._discard(turn, f"provider_{failure.kind}")
@@ -74,12 +73,17 @@ class StepEnding:
         has_count = not report.estimated and report.usage.prompt_tokens > 0
         is_measured = has_count and not steps.ran_provider_tools(reply, report)
         used = (report if is_measured else estimate(call, reply.output_bytes)).usage
+        if misfit and turn.progress.needs.live_answer:
+            said = (block.text for block in reply.blocks if isinstance(block, Message))
+            if any(steps.is_shown_live(text, wants_json=True) for text in said):
+                misfit = replace(misfit, can_be_repaired=False)
         situation = steps.Situation(
             wants_json=bool(self.terms.output_schema_json),
             misfit=misfit,
             context_is_full=used.prompt_tokens >= self.fullness.limit,
             is_delegate=turn.row.parent_turn_id is not None,
             tools_off=steps.tool_choice(self.terms, turn.steps) == "none",
+            one_call=self.terms.one_call_per_step,
         )
         conclusion = steps.conclude(turn.progress, reply, situation)
         turn.progress = conclusion.progress

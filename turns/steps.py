@@ -6,8 +6,10 @@ from dataclasses import replace
 from ..billing.admission import Admitted, ProposedCall
 from ..contracts import pb
 from ..contracts.config import TurnsConfig
+from ..contracts.errors import FailureCode
 from ..contracts.history import Guidance
 from ..contracts.progress import ContextState
+from ..contracts.turns import End
 from ..rules import moves
 from ..rules.steps import WRAP_UP
 from .advance import end_attempt
@@ -70,3 +72,8 @@ def _record_routes(turn: TurnDraft, routes: Mapping[str, str]) -> None:
 def wait_for_more_budget(turn: TurnDraft, admitted: Admitted) -> None:
     """Each try that is cut off is paid for, so the next waits until it can be twice as long."""
     turn.retries = replace(turn.retries, least_output_tokens=2 * admitted.output_tokens)
+    if turn.progress.needs.fails_if_over_budget:
+        problem = f"{admitted.capped_by} ran out after {admitted.output_tokens} tokens of output"
+        turn.progress = replace(
+            turn.progress, ending=End.failed(FailureCode.BUDGET_EXHAUSTED, problem)
+        )

@@ -1,12 +1,14 @@
 """The gRPC server: it reads requests, hands them to `service`, and turns errors into statuses."""
 
 import time
-from contextlib import aclosing, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import grpc
 import structlog
+from google.protobuf.message import Message
 from google.rpc import error_details_pb2, status_pb2
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -19,9 +21,11 @@ from ...contracts.settings import Settings
 from ...isolation.shares import SERVICE, working_for
 from ...process.node import Node
 from ...service.access import Authenticator, Caller
-from ...service.operations import Operation, operations
-from .intake import Context, Intake
+from ...service.operations import Operation, Service
+from ..intake import Intake
+from .parsing import parse
 
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 log = structlog.get_logger()
 _RETRY_DELAY = timedelta(milliseconds=50)
 _OPTIONS = [
@@ -55,6 +59,10 @@ def _status_of(error: Exception) -> status_pb2.Status:
     if isinstance(error, Throttled):
         status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay=_RETRY_DELAY))
     return status
+
+
+async def _serialised(response: Message) -> bytes:
+    return response.SerializeToString()
 
 
 class _Method:
@@ -99,23 +107,29 @@ class _Method:
         if code != "OK":
             await context.abort_with_status(status)
 
+    def _request(self, context: Context) -> AbstractAsyncContextManager[Message]:
+        async def read() -> bytes:
+            if not isinstance(data := await context.read(), bytes):
+                raise Invalid("request", "is missing")
+            return data
+
+        return self._intake.request(read, partial(parse, kind=self._descriptor.input_type))
+
     async def _unary(self, caller: Caller, context: Context) -> None:
-        with self._intake.place_in_line(), await self._intake.requests.take():
-            async with self._intake.request(context, self._descriptor.input_type) as request:
-                response = (await self._operation.call(request, caller)).SerializeToString()
-            del request
-            self._intake.pacer.count_bytes(len(response))
-            await context.write(response)
+        async with self._intake.place_in_line(caller):
+            with await self._intake.requests.take():
+                async with self._request(context) as request:
+                    response = (await self._operation.call(request, caller)).SerializeToString()
+                del request
+                self._intake.pacer.count_bytes(len(response))
+                await context.write(response)
 
     async def _stream(self, caller: Caller, context: Context) -> None:
-        with self._intake.place_in_line():
-            async with self._intake.request(context, self._descriptor.input_type) as request:
-                # It is kept for as long as the stream lasts, and these could be of any size.
-                request.DiscardUnknownFields()
-                request = type(request).FromString(request.SerializeToString())
-                responses = self._operation.stream(
-                    request, caller, lambda each: each.SerializeToString()
-                )
+        async with self._intake.place_in_line(caller), self._request(context) as request:
+            # It is kept for as long as the stream lasts, and these could be of any size.
+            request.DiscardUnknownFields()
+            request = type(request).FromString(request.SerializeToString())
+            responses = await self._operation.stream(request, caller, _serialised)
         async with aclosing(responses):
             async for response in responses:
                 self._intake.pacer.count_bytes(len(response))
@@ -125,18 +139,17 @@ class _Method:
 
 
 class Server:
-    def __init__(self, node: Node) -> None:
-        authenticator, intake = Authenticator(node), Intake()
+    def __init__(self, node: Node, service: Service, intake: Intake) -> None:
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health = health.aio.HealthServicer()
         self._services: dict[str, dict[str, Any]] = {}
-        for name, operation in operations(node, authenticator).items():
+        for name, operation in service.operations.items():
             methods = self._services.setdefault(
                 operation.descriptor.containing_service.full_name, {}
             )
-            methods[name] = _Method(operation, authenticator, intake).handler()
+            methods[name] = _Method(operation, service.authenticator, intake).handler()
         self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(*service) for service in self._services.items()]
+            [grpc.method_handlers_generic_handler(*each) for each in self._services.items()]
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         listed = [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME]

@@ -175,6 +175,11 @@ class TurnServiceStub:
                 request_serializer=turngate_dot_v1_dot_turn__service__pb2.GetErasureRequest.SerializeToString,
                 response_deserializer=turngate_dot_v1_dot_turn__service__pb2.GetErasureResponse.FromString,
                 _registered_method=True)
+        self.CreateSessionToken = channel.unary_unary(
+                '/turngate.v1.TurnService/CreateSessionToken',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.CreateSessionTokenRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.CreateSessionTokenResponse.FromString,
+                _registered_method=True)
 
 
 class TurnServiceServicer:
@@ -370,6 +375,14 @@ class TurnServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CreateSessionToken(self, request, context):
+        """A short-lived key with which one user talks in one session, for a browser or an app to hold.
+        It shows no instructions or costs, and ends with the API key that made it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TurnServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -512,6 +525,11 @@ def add_TurnServiceServicer_to_server(servicer, server):
                     servicer.GetErasure,
                     request_deserializer=turngate_dot_v1_dot_turn__service__pb2.GetErasureRequest.FromString,
                     response_serializer=turngate_dot_v1_dot_turn__service__pb2.GetErasureResponse.SerializeToString,
+            ),
+            'CreateSessionToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateSessionToken,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.CreateSessionTokenRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.CreateSessionTokenResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -1271,6 +1289,33 @@ class TurnService:
             '/turngate.v1.TurnService/GetErasure',
             turngate_dot_v1_dot_turn__service__pb2.GetErasureRequest.SerializeToString,
             turngate_dot_v1_dot_turn__service__pb2.GetErasureResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateSessionToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/CreateSessionToken',
+            turngate_dot_v1_dot_turn__service__pb2.CreateSessionTokenRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.CreateSessionTokenResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -84,6 +84,10 @@ class TurnServiceStub:
     Workers finish what the call does not.
     """
     GetErasure: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.GetErasureRequest, _turn_service_pb2.GetErasureResponse]
+    CreateSessionToken: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.CreateSessionTokenRequest, _turn_service_pb2.CreateSessionTokenResponse]
+    """A short-lived key with which one user talks in one session, for a browser or an app to hold.
+    It shows no instructions or costs, and ends with the API key that made it.
+    """
 
 @_typing.type_check_only
 class TurnServiceAsyncStub(TurnServiceStub):
@@ -141,6 +145,10 @@ class TurnServiceAsyncStub(TurnServiceStub):
     Workers finish what the call does not.
     """
     GetErasure: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.GetErasureRequest, _turn_service_pb2.GetErasureResponse]  # type: ignore[assignment]
+    CreateSessionToken: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.CreateSessionTokenRequest, _turn_service_pb2.CreateSessionTokenResponse]  # type: ignore[assignment]
+    """A short-lived key with which one user talks in one session, for a browser or an app to hold.
+    It shows no instructions or costs, and ends with the API key that made it.
+    """
 
 class TurnServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs turns. Every call carries `authorization: Bearer <API key>`, and sees only that key's account."""
@@ -363,5 +371,15 @@ class TurnServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _turn_service_pb2.GetErasureRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_turn_service_pb2.GetErasureResponse, _abc.Awaitable[_turn_service_pb2.GetErasureResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def CreateSessionToken(
+        self,
+        request: _turn_service_pb2.CreateSessionTokenRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.CreateSessionTokenResponse, _abc.Awaitable[_turn_service_pb2.CreateSessionTokenResponse]]:
+        """A short-lived key with which one user talks in one session, for a browser or an app to hold.
+        It shows no instructions or costs, and ends with the API key that made it.
+        """
 
 def add_TurnServiceServicer_to_server(servicer: TurnServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -19,16 +19,18 @@ from ..statements import Statement, Write
 _RESTART_GRACE = timedelta(seconds=15)
 _a = actions.c
 _ACTIONS = sa.select(_a.body, _a.claimant, _a.claim_expire_time)
-_STORED = _ACTIONS.add_columns(_a.state, _a.answer_digest, sessions.c.root_id).join(
-    sessions, sessions.c.id == _a.session_id
-)
+_STORED = _ACTIONS.add_columns(
+    _a.state, _a.answer_digest, _a.root_turn_id, sessions.c.root_id
+).join(sessions, sessions.c.id == _a.session_id)
 _OPEN_IN_TREE = (_a.root_turn_id == sa.bindparam("root_turn_id")) & sa.text(
     "actions.state = 'open'"
 )
-_FIND = Statement(
-    _STORED.where(_a.id == sa.bindparam("id"), _a.account_id == sa.bindparam("account_id")).where(
-        sessions.c.delete_time.is_(None)
-    )
+_VISIBLE = _STORED.where(
+    _a.account_id == sa.bindparam("account_id"), sessions.c.delete_time.is_(None)
+)
+_FIND = Statement(_VISIBLE.where(_a.id == sa.bindparam("id")))
+_FIND_BY_CALL = Statement(
+    _VISIBLE.where(_a.call_id == sa.bindparam("call_id")).order_by(_a.id.desc())
 )
 _OWN = Statement(_STORED.where(_OPEN_IN_TREE, _a.turn_id == sa.bindparam("turn_id")))
 _PENDING = PagedQuery(
@@ -50,6 +52,7 @@ class StoredAction:
     # Someone has claimed it at some time, so its call may have run.
     was_claimed: bool
     root_session_id: str
+    root_turn_id: str
 
 
 def _action(row: Record) -> pb.Action:
@@ -63,7 +66,12 @@ def _action(row: Record) -> pb.Action:
 def _stored(row: Record) -> StoredAction:
     was_claimed = bool(row["claimant"])
     return StoredAction(
-        _action(row), row["state"], row["answer_digest"], was_claimed, row["root_id"]
+        _action(row),
+        row["state"],
+        row["answer_digest"],
+        was_claimed,
+        row["root_id"],
+        row["root_turn_id"],
     )
 
 
@@ -71,6 +79,12 @@ async def find_action(reader: Reader, account_id: str, action_id: str) -> Stored
     if row := await reader.fetchrow(*_FIND(id=action_id, account_id=account_id)):
         return _stored(row)
     raise NotFound("action", action_id)
+
+
+async def find_by_call(reader: Reader, account_id: str, call_id: str) -> StoredAction | None:
+    """A call can have an approval and then a further action. This gives the later."""
+    row = await reader.fetchrow(*_FIND_BY_CALL(call_id=call_id, account_id=account_id))
+    return _stored(row) if row else None
 
 
 async def open_of_turn(reader: Reader, root_turn_id: str, turn_id: str) -> dict[str, StoredAction]:
@@ -106,6 +120,7 @@ def insert(turn: TurnRow, action: pb.Action) -> Write:
         session_id=turn.session_id,
         turn_id=turn.id,
         root_turn_id=turn.root_turn_id,
+        call_id=action.call.id,
         body=action.SerializeToString(),
     )
 

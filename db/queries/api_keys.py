@@ -1,10 +1,10 @@
-"""Accounts' API keys."""
+"""Accounts' API keys, and the session tokens that they make."""
 
 import hashlib
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 from decimal import Decimal
 
 import sqlalchemy as sa
@@ -18,8 +18,16 @@ from ..schema import api_keys
 from ..statements import Statement
 
 SCOPES = ("turns", "billing")
+TOKEN_PREFIX = "tgs_"
 # Recording every use would make each request a write.
 _IS_USE_UNRECORDED = "coalesce(last_used_time < now() - interval '1 minute', true)"
+
+
+@dataclass(frozen=True, slots=True)
+class SessionToken:
+    session_id: str
+    user: str
+    may_approve: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +40,8 @@ class Tenant:
     access: Access
     markup_percent: Decimal
     has_funds: bool
+    # If the request came with a token that the key made, and not with the key itself.
+    token: SessionToken | None = None
 
 
 def _hash(secret: str) -> bytes:
@@ -73,17 +83,47 @@ async def revoke_key(reader: Reader, key_id: str) -> None:
         raise NotFound("key", key_id)
 
 
+async def create_token(
+    reader: Reader, secret: str, key_id: str, token: SessionToken, ttl: timedelta
+) -> datetime:
+    """Returns when it expires. A token that exists already keeps its time."""
+    expire_time: datetime | None = await reader.fetchval(
+        """INSERT INTO session_tokens (secret_sha256, key_id, session_id, user_name, may_approve, expire_time)
+           SELECT $1, $2, id, $4, $5, now() + $6 FROM sessions WHERE id = $3 FOR KEY SHARE
+           ON CONFLICT (secret_sha256) DO UPDATE SET key_id = $2 RETURNING expire_time""",
+        *(_hash(secret), key_id, token.session_id, token.user, token.may_approve, ttl),
+    )
+    if expire_time is None:
+        raise NotFound("session", token.session_id)
+    return expire_time
+
+
 async def authenticate(reader: Reader, secret: str) -> Tenant | None:
-    """None for a key that is unknown, revoked or expired."""
+    """None for a key that is unknown, revoked or expired, and for a token that is or whose key is."""
+    if not secret.startswith(TOKEN_PREFIX):
+        return await _tenant(reader, "secret_sha256", _hash(secret))
+    row = await reader.fetchrow(
+        """SELECT key_id, session_id, user_name, may_approve FROM session_tokens
+           WHERE secret_sha256 = $1 AND expire_time > now()""",
+        _hash(secret),
+    )
+    if row is None or not (tenant := await _tenant(reader, "k.id", row["key_id"])):
+        return None
+    return replace(
+        tenant, token=SessionToken(row["session_id"], row["user_name"], row["may_approve"])
+    )
+
+
+async def _tenant(reader: Reader, column: str, value: object) -> Tenant | None:
     row = await reader.fetchrow(
         f"""SELECT k.id, k.account_id, scopes, models, tools, markup_percent,
                 balance_micros + credit_line_micros > 0 AS has_funds,
                 {_IS_USE_UNRECORDED} AS is_use_unrecorded
             FROM api_keys k JOIN accounts a ON a.id = k.account_id
             LEFT JOIN account_access USING (account_id)
-            WHERE secret_sha256 = $1 AND revoke_time IS NULL
+            WHERE {column} = $1 AND revoke_time IS NULL
             AND coalesce(expire_time > now(), true)""",
-        _hash(secret),
+        value,
     )
     if row is None:
         return None

@@ -146,3 +146,17 @@ async def events_of_turn(reader: Reader, session_id: str, turn_id: str) -> list[
         *(session_id, turn_id),
     )
     return [event for row in rows for event in events_in(row)]
+
+
+async def decided_after(
+    reader: Reader, session_id: str, turn_id: str, after: int, count: int
+) -> list[pb.Event]:
+    """The turn's next events, without its deltas."""
+    rows = await reader.fetch(
+        """SELECT sequence, turn_id, generation, time, body, 0 AS later_count, ''::bytea AS later
+           FROM single_events WHERE session_id = $1 AND turn_id = $2 AND NOT is_delta AND sequence > $3
+           AND sequence <= coalesce((SELECT end_sequence FROM turns WHERE id = $2), sequence)
+           ORDER BY sequence LIMIT $4""",
+        *(session_id, turn_id, after, count),
+    )
+    return [event for row in rows for event in events_in(row)]

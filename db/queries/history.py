@@ -1,18 +1,19 @@
 """A session's history."""
 
+import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 import sqlalchemy as sa
 from asyncpg import Record
 
-from ...contracts.history import Compaction, Entry
+from ...contracts.history import REMOVED, Compaction, Entry, Item
 from ...contracts.progress import ContextState
 from ..formats import CONTEXT, ITEM
 from ..pages import PagedQuery, byte_size
 from ..pool import Reader
 from ..schema import history, turns
-from ..statements import Write, insert_into
+from ..statements import Write, insert_into, parameter
 
 _h = history.c
 _SELECT = "SELECT position, turn_id, item FROM history WHERE session_id = $1"
@@ -93,4 +94,44 @@ async def read_context(
     if entries and isinstance(summary := entries[0].item, Compaction):
         query = f"{_SELECT} AND position = ANY($2) ORDER BY position"
         entries[1:1] = map(_entry, await reader.fetch(query, session_id, summary.kept))
-    return entries
+    return [entry for entry in entries if entry.item != REMOVED]
+
+
+async def find_position(reader: Reader, session_id: str, id_inside: str) -> int | None:
+    """Of the first item that has this id, or a message or call that has it.
+
+    Quotes in anyone's text are escaped, so the pattern finds only the items' own fields.
+    """
+    position: int | None = await reader.fetchval(
+        "SELECT min(position) FROM history WHERE session_id = $1 AND strpos(item::text, $2) > 0",
+        *(session_id, f'id":{json.dumps(id_inside, ensure_ascii=False)}'),
+    )
+    return position
+
+
+async def last_of_turn(reader: Reader, session_id: str, turn_id: str, after: int) -> int:
+    """The position of its last item, or `after` if it has none past that."""
+    query = (
+        "SELECT max(position) FROM history WHERE session_id = $1 AND turn_id = $2 AND position > $3"
+    )
+    return await reader.fetchval(query, session_id, turn_id, after) or after
+
+
+async def call_ids(reader: Reader, session_id: str) -> list[str]:
+    rows = await reader.fetch(
+        r"""SELECT found[1] FROM history, regexp_matches(item::text, '^{"call_id":"([\w-]+)"') AS found
+            WHERE session_id = $1""",
+        session_id,
+    )
+    return [row[0] for row in rows]
+
+
+_REPLACE = (
+    sa.update(history)
+    .where(_h.session_id == sa.bindparam("session"), _h.position == sa.bindparam("at"))
+    .values(item=parameter(_h.item))
+)
+
+
+def replace_item(session_id: str, position: int, item: Item) -> Write:
+    return Write(_REPLACE, session=session_id, at=position, item=ITEM.dump(item))

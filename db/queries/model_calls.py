@@ -121,3 +121,9 @@ def close(call_id: str, time: datetime, *, is_estimate: bool) -> Write:
 
 def mark_corrected(call_id: str) -> Write:
     return statements.update(model_calls, call_id, awaits_correction=False)
+
+
+async def session_of(reader: Reader, account_id: str, call_id: str) -> str | None:
+    query = "SELECT session_id FROM model_calls WHERE id = $1 AND account_id = $2"
+    session_id: str | None = await reader.fetchval(query, call_id, account_id)
+    return session_id

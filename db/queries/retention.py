@@ -15,6 +15,8 @@ _CONTENT = (
     "actions",
     "refused_writes",
     "requests",
+    "responses",
+    "session_tokens",
 )
 _TREE = "SELECT $1::text UNION SELECT id FROM sessions WHERE root_id = $1 AND parent_id IS NOT NULL"
 
@@ -57,6 +59,10 @@ async def delete_notes_of(database: Database, account_id: str, user: str) -> Non
     await _delete_all(
         database, "user_notes", "(account_id, user_name) = ($1, $2)", account_id, user
     )
+
+
+async def delete_expired_tokens(database: Database) -> None:
+    await _delete_all(database, "session_tokens", "expire_time < now()")
 
 
 async def hidden_sessions(database: Database) -> list[str]:

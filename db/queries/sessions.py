@@ -132,11 +132,12 @@ def put_details(session: SessionRow, given: pb.Session) -> Write:
     )
 
 
-_ADD_USERS = statements.insert_into(session_users, ["session_id", "account_id"], ["user_name"])
+_ADD_USERS = statements.insert_into(
+    session_users, ["session_id", "account_id"], ["user_name"]
+).on_conflict_do_nothing()
 
 
 def add_users(session: SessionRow, users: Collection[str]) -> Write:
-    """Of a new session. A trigger adds those who speak in it later."""
     return Write(
         _ADD_USERS, session_id=session.id, account_id=session.account_id, user_name=sorted(users)
     )

@@ -140,6 +140,10 @@ def update(turn: TurnRow, before: TurnRow) -> Write:
     return statements.update(turns, turn.id, **TURN.dump(turn, before))
 
 
+def replace_setup(turn_id: str, setup: TurnSetup) -> Write:
+    return statements.update(turns, turn_id, **setup_columns(setup))
+
+
 def insert_input(session_id: str, message: UserMessage, setup: TurnSetup | None = None) -> Write:
     """Steering comes with what it will run with, should it become a turn of its own."""
     values = {"session_id": session_id, "id": message.input_id, "item": ITEM.dump(message)}
@@ -149,6 +153,23 @@ def insert_input(session_id: str, message: UserMessage, setup: TurnSetup | None 
 async def read_inputs(reader: Reader, session_id: str, ids: tuple[str, ...]) -> dict[str, Item]:
     query = "SELECT id, item FROM inputs WHERE session_id = $1 AND id = ANY($2)"
     return {row["id"]: ITEM.load(row["item"]) for row in await reader.fetch(query, session_id, ids)}
+
+
+_WAITING_INPUTS = PagedQuery(
+    sa.select(inputs.c.item)
+    .join(sessions, sessions.c.id == inputs.c.session_id)
+    .where(
+        sessions.c.id == sa.bindparam("id"), sessions.c.account_id == sa.bindparam("account_id")
+    ),
+    order=inputs.c.id,
+    size=byte_size(inputs.c.item),
+)
+
+
+async def waiting_inputs(reader: Reader, account_id: str, session_id: str) -> list[Item]:
+    """The first page of them."""
+    rows, _ = await _WAITING_INPUTS.fetch(reader, 100, account_id=account_id, id=session_id)
+    return [ITEM.load(row["item"]) for row in rows]
 
 
 async def read_setup_of_input(reader: Reader, turn_id: str, input_id: str) -> TurnSetup:

@@ -1,50 +1,18 @@
 """Erasing a user leaves nothing of what they said, and all of what others did."""
 
-import asyncio
-import subprocess
 from datetime import timedelta
 
 import pytest
 
 from support.files import pdf
+from support.stored import everything_stored, places_of
 from support.waiting import refused, seen, until
 from turngate.artifacts.bucket import Bucket, StorageUnavailable
 from turngate.client import File, pb
-from turngate.devstack.install import programs
 from turngate.testing import Call, Gate, Reply
 from turngate.turns import erasure
 
 SECRET, KEPT = "xyzzy-of-ada", "plugh-of-bob"
-
-
-async def everything_stored(app, workflow_ids):
-    """A dump of Postgres, the account's objects with their headers, and the workflows' histories."""
-    command = [programs() / "pg_dump", app.env["TURNGATE_DATABASE_URL"]]
-    dump = (
-        await asyncio.to_thread(subprocess.run, command, capture_output=True, check=True)
-    ).stdout
-    s3, bucket = app.node.bucket._client, app.node.bucket.name
-    listed = s3.list_objects_v2(Bucket=bucket, Prefix=f"artifacts/{app.account_id}/").get(
-        "Contents", ()
-    )
-    objects = [s3.get_object(Bucket=bucket, Key=each["Key"]) for each in listed]
-    histories = [
-        await app.node.temporal.get_workflow_handle(w).fetch_history() for w in workflow_ids
-    ]
-    return {
-        "Postgres": dump,
-        "S3": b"".join(each["Body"].read() + repr(each).encode() for each in objects),
-        "Temporal": b"".join(event.SerializeToString() for h in histories for event in h.events),
-    }
-
-
-def places_of(text, stored):
-    """A dump has `bytea` in hexadecimal."""
-    return {
-        place
-        for place, data in stored.items()
-        if text.encode() in data or text.encode().hex().encode() in data
-    }
 
 
 async def erased(client, user):

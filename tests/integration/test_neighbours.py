@@ -14,7 +14,7 @@ from support.deployment import DOLLAR
 from support.scripted_mcp import ScriptedHttpServer
 from support.tools import effects
 from support.waiting import refused, until
-from turngate.api.grpc import intake
+from turngate.api import intake
 from turngate.artifacts.images import BadImage, fit, media_type_of
 from turngate.client import pb
 from turngate.contracts import limits

@@ -97,6 +97,7 @@ class Deployment:
             "TURNGATE_TEMPORAL_TASK_QUEUE": self.name,
             "TURNGATE_ADMIN_KEY": ADMIN_KEY,
             "TURNGATE_LISTEN": "127.0.0.1:0",
+            "TURNGATE_HTTP_LISTEN": "127.0.0.1:0",
             "TURNGATE_CONFIG": str(self.config_file),
         }
         self.config = {
@@ -109,6 +110,7 @@ class Deployment:
         self.configure(**config)
         self.node = await self.start_node("api", *["worker"] * worker)
         self.env["TURNGATE_ADDRESS"] = f"127.0.0.1:{self.node.api_port}"
+        self.http_url = f"http://127.0.0.1:{self.node.http_port}"
         self._cleanup.push_async_callback(self.stop_processes)
         self.admin = self.connect(ADMIN_KEY)
         self.client = await self.new_account("acme", 100 * DOLLAR)
@@ -165,6 +167,12 @@ class Deployment:
         client.key = key
         self._cleanup.push_async_callback(client.close)
         return client
+
+    def http(self, key=None, url=None, **options):
+        # Its libraries are slow to load, and most tests need none of them.
+        from .responses import Http
+
+        return Http(url or self.http_url, key or self.client.key, **options)
 
     async def new_account(self, account_id, micros, **terms):
         await self.as_admin("CreateAccount", account_id=account_id, terms=terms)
@@ -274,11 +282,12 @@ class Deployment:
         return clean_environ() | self.env | {"PYTHONPATH": str(TESTS)} | more
 
     async def spawn(self, role, *, module="turngate", **env):
-        """A real process. An API's address is in its `address`."""
-        ops, port = free_port(), free_port()
+        """A real process. An API's address is in its `address` and `http_url`."""
+        ops, port, http = free_port(), free_port(), free_port()
         env = {
             "TURNGATE_OPS_LISTEN": f"127.0.0.1:{ops}",
             "TURNGATE_LISTEN": f"127.0.0.1:{port}",
+            "TURNGATE_HTTP_LISTEN": f"127.0.0.1:{http}",
         } | env
         process = Forked(
             role,
@@ -289,6 +298,7 @@ class Deployment:
             options={"cwd": self.folder},
         )
         process.address, process.ops_port = env["TURNGATE_LISTEN"], ops
+        process.http_url = f"http://{env['TURNGATE_HTTP_LISTEN']}"
         self.processes.append(process)
         await asyncio.to_thread(process.start)
         return process
