@@ -25,6 +25,7 @@ x-turngate: &turngate
     TURNGATE_CONFIG: /etc/turngate/turngate.toml
     TURNGATE_ADMIN_KEY: ${TURNGATE_ADMIN_KEY:?set it to a secret of 16 characters or more}
     TURNGATE_LISTEN: 0.0.0.0:7470
+    TURNGATE_HTTP_LISTEN: 0.0.0.0:7480
     TURNGATE_OPS_LISTEN: 0.0.0.0:7471
     TURNGATE_DATABASE_URL: postgresql://turngate:${POSTGRES_PASSWORD:-turngate}@postgres:5432/turngate
     TURNGATE_TEMPORAL_ADDRESS: temporal:7233
@@ -166,7 +167,9 @@ services:
   api:
     <<: *server
     command: [api]
-    ports: ["127.0.0.1:7470:7470"]
+    ports: ["127.0.0.1:7470:7470", "127.0.0.1:7480:7480"]
+    # It exits as soon as its HTTP answers in flight have ended, and waits ten minutes at most.
+    stop_grace_period: 11m
 
   worker:
     <<: *server

@@ -125,18 +125,20 @@ class Turngate:
             )
             + self.more_config
         )
-        self.address = f"127.0.0.1:{free_port()}"
+        self.address, self.http_address = (f"127.0.0.1:{free_port()}" for _ in range(2))
         self.env = self.rig.stack.env | {
             "TURNGATE_DATABASE_URL": url,
             "TURNGATE_TEMPORAL_TASK_QUEUE": name,
             "TURNGATE_CONFIG": str(config),
             "TURNGATE_LISTEN": self.address,
+            "TURNGATE_HTTP_LISTEN": self.http_address,
             "TURNGATE_ADMIN_KEY": secrets.token_hex(16),
         }
         await prepare(Settings.from_env(self.env), create_bucket=True)
         self.api, _ = await asyncio.gather(self._spawn("api"), self.add_worker())
         self.sql = await asyncpg.connect(url)
-        self.client = AsyncClient(self.address, await self.new_account("bench"))
+        self.key = await self.new_account("bench")
+        self.client = AsyncClient(self.address, self.key)
         return self
 
     async def new_account(self, account_id):

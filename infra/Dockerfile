@@ -10,6 +10,6 @@ RUN useradd --uid 10001 --create-home turngate
 ENV PATH=/opt/turngate/bin:$PATH
 USER 10001
 WORKDIR /home/turngate
-EXPOSE 7470 7471
+EXPOSE 7470 7471 7480
 ENTRYPOINT ["turngate"]
 CMD ["--help"]

@@ -14,7 +14,7 @@ groups:
         annotations: { summary: A turn that should be moving has made no progress for 15 minutes. }
       - alert: TurngateApiErrors
         expr: >-
-          sum(rate(turngate_rpc_seconds_count{status=~"INTERNAL|UNAVAILABLE"}[5m]))
+          sum(rate(turngate_rpc_seconds_count{status=~"INTERNAL|UNAVAILABLE|5.."}[5m]))
           / sum(rate(turngate_rpc_seconds_count[5m])) > 0.02
         for: 5m
         labels: { severity: page }

@@ -51,9 +51,10 @@ async def test_the_manuals_python_runs(app, page):
 
     app.sim.respond = respond
     await app.run()
-    await output_of(
-        sys.executable, "-c", "\n".join(blocks(page, "python")), env=app.environ(), cwd=app.folder
-    )
+    code = "\n".join(blocks(page, "python")).replace("YOUR_TURNGATE_KEY", app.client.key)
+    code = code.replace("http://127.0.0.1:7480", app.http_url)
+    env = app.environ(TURNGATE_HTTP_URL=app.http_url)
+    await output_of(sys.executable, "-c", code, env=env, cwd=app.folder)
 
 
 async def test_the_manuals_commands_run(app):

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import random
 import socket
 import ssl
 from contextlib import nullcontext
@@ -333,3 +334,67 @@ async def test_erasing_a_user_takes_their_responses_and_tokens(app):
     await app.client.erase_user("ada")
     assert places_of("xyzzy", await everything_stored(app, [])) == set()
     assert await app.sql("SELECT FROM session_tokens") == []
+
+
+def with_one_change(value, chance):
+    """A copy with one value, at any depth, replaced by an odd one."""
+    if isinstance(value, dict | list) and value and chance.random() < 0.9:
+        copy, key = (
+            value.copy(),
+            chance.choice([*value] if isinstance(value, dict) else range(len(value))),
+        )
+        copy[key] = with_one_change(value[key], chance)
+        return copy
+    return chance.choice(
+        [None, True, -1, 2**70, 1e308, "", "\0", "é" * 300, [], [[]], [None], {}, {"type": {}}]
+    )
+
+
+async def test_no_odd_value_anywhere_in_a_body_is_a_server_error(tenant):
+    file = {"type": "input_file", "filename": "a.txt", "file_data": "YQ=="}
+    items = [
+        {"role": "system", "content": "a"},
+        {
+            "type": "message",
+            "role": "assistant",
+            "phase": "commentary",
+            "content": [{"type": "output_text", "text": "a"}],
+        },
+        {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "c", "output": [file]},
+        {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+    ]
+    settings = {
+        "tools": [FUNCTION | {"parameters": {"type": "object"}}],
+        "tool_choice": FUNCTION,
+        "user": "a",
+    }
+    settings |= {
+        "metadata": {"a": "b"},
+        "reasoning": {"effort": "low"},
+        "model": "sim",
+        "background": True,
+    }
+    others = [
+        {"type": "item_reference", "id": "fc_a"},
+        {
+            "type": "mcp_approval_response",
+            "approval_request_id": "a",
+            "approve": True,
+            "reason": "a",
+        },
+    ]
+    parts = [{"type": "text", "text": "a"}, {"type": "file", "url": "data:,a", "filename": "a.txt"}]
+    chance, http = random.Random(1), tenant.http()
+    for path, body in [
+        ("/responses", {"input": items, "background": True}),
+        ("/responses", {"input": "go", **settings}),
+        ("/responses", {"input": others}),
+        ("/conversations", {"items": items, "metadata": {"a": "b"}}),
+        (
+            f"/ui/{(await tenant.session()).id}",
+            {"message": {"id": "a", "role": "user", "parts": parts}, "user": "a"},
+        ),
+    ]:
+        for changed in (with_one_change(body, chance) for _ in range(60)):
+            assert (await http.ask("POST", path, changed)).status in (200, 400, 404), changed
