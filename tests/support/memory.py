@@ -173,7 +173,8 @@ class Memory:
     def find_action(self, _account_id, action_id):
         row = self.tables["actions"][action_id]
         action = pb.Action.FromString(row["body"])
-        return StoredAction(action, row.get("state", "open"), row.get("answer_digest"), False, "")
+        state, digest = row.get("state", "open"), row.get("answer_digest")
+        return StoredAction(action, state, digest, False, "", row["root_turn_id"])
 
     def open_of_turn(self, root_turn_id, _turn_id):
         rows = (a for a in self.tables["actions"].values() if a["root_turn_id"] == root_turn_id)
