@@ -9,6 +9,8 @@ REQUEST_FIELDS = 50_000
 # The same of a request in JSON, where schemas count too, and the items of its `input`.
 REQUEST_VALUES = 200_000
 INPUT_ITEMS = 5_000
+# The text of the stored items to which one such input refers.
+REFERRED_BYTES = 8 * MIB
 EVENT_BYTES = MIB
 PAGE_BYTES = 3 * MIB
 # The text of one input or one model response, which must fit in an event.

@@ -279,11 +279,11 @@ actions = _table(
 responses = _table(
     "responses",
     "id",
-    *_required(Text, "id account_id session_id turn_id"),
+    *_required(Text, "id account_id session_id turn_id model"),
     *_required(BigInteger, "after_sequence after_position"),
     *_required(LargeBinary, "usage_before request_digest"),
     *_required(Time, "create_time"),
-    *_required(Boolean, "in_conversation wants_json"),
+    *_required(Boolean, "in_conversation wants_json follows_tools"),
     *_required(JSON, "settings input"),
     *_optional(LargeBinary, "input_digest"),
     *_optional(Time, "check_time"),
@@ -291,6 +291,13 @@ responses = _table(
     _index("responses_of_session", "session_id after_sequence"),
     _index("responses_by_request", "request_digest"),
     _index("responses_unstored", "check_time", "check_time IS NOT NULL"),
+)
+refused_tries = _table(
+    "refused_tries",
+    "digest",
+    *_required(LargeBinary, "digest"),
+    *_required(BigInteger, "count"),
+    *_required(Time, "expire_time"),
 )
 session_tokens = _table(
     "session_tokens",

@@ -191,7 +191,8 @@ def delegate_reply(ending: End, output: str) -> tuple[str, bool]:
         case StopReason.AWAITING_INPUT:
             return f"[The delegate awaits your input. Delegate to its name again.]\n{output}", False
         case None if ending.code:
-            return f"The delegate failed ({ending.code}): {ending.message}", True
+            # Its message may name costs or quote a provider, and a session token sees this result.
+            return f"The delegate failed ({ending.code}).", True
         case None:
             return f"The delegate was cancelled: {ending.message or 'no reason was given'}", True
     flag = f"[Fallback: the delegate gave no final answer ({ending.stop_reason})."

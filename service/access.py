@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..contracts import limits
 from ..contracts.errors import (
@@ -31,6 +31,8 @@ class Caller:
     secret: str
     # None for the admin key.
     tenant: Tenant | None
+    # This request already counts as one of its open streams.
+    is_streaming: bool = False
 
     @property
     def is_admin(self) -> bool:
@@ -144,21 +146,20 @@ class Authenticator:
         if self._requests[name] > most:
             raise Throttled(f"more than {most} requests a second; slow down")
 
-    def require_stream(self, caller: Caller) -> None:
-        """That the caller may open one more."""
+    @contextmanager
+    def streaming(self, caller: Caller) -> Iterator[Caller]:
+        """Count a request as an open stream, once, or refuse it."""
+        if caller.is_streaming:
+            yield caller
+            return
         if caller.token and self._streams[caller.token_holder] >= limits.TOKEN_STREAMS:
             raise OverLimit(f"the user already has {limits.TOKEN_STREAMS} streams open")
-        name = caller.account_id if caller.tenant else ""
-        if self._streams[name] >= (most := self._node.config.limits.open_streams):
-            raise OverLimit(f"the account already has {most} streams open")
-
-    @contextmanager
-    def streaming(self, caller: Caller) -> Iterator[None]:
-        self.require_stream(caller)
         names = [caller.account_id if caller.tenant else "", *filter(None, [caller.token_holder])]
+        if self._streams[names[0]] >= (most := self._node.config.limits.open_streams):
+            raise OverLimit(f"the account already has {most} streams open")
         self._streams.update(names)
         try:
-            yield
+            yield replace(caller, is_streaming=True)
         finally:
             for name in names:
                 self._streams[name] -= 1

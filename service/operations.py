@@ -20,6 +20,7 @@ from .chats import Chats
 from .conversations import Conversations
 from .finding import Finding
 from .paging import Page
+from .refused_tries import RefusedTries
 from .responses import Responses
 from .session_tokens import ALLOWED_RPCS, SessionTokens, confine, redacted
 from .sessions import Sessions
@@ -96,6 +97,7 @@ class Service:
         self.responses = Responses(node, authenticator)
         self.conversations = Conversations(node, authenticator)
         self.chats = Chats(node, authenticator)
+        self.refused_tries = RefusedTries(node.database)
         owners = [group(node, authenticator) for group in _GROUPS]
         for module in (turn_service_pb2, billing_service_pb2, admin_service_pb2):
             [service] = module.DESCRIPTOR.services_by_name.values()

@@ -1,6 +1,7 @@
 """What a request for a response asks for, and the agent and terms that it comes to."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
@@ -9,6 +10,7 @@ from ..contracts.errors import Invalid, NotFound
 from ..contracts.progress import Needs
 from ..contracts.turns import TurnSetup
 from ..db.queries.agents import get_agent
+from ..db.queries.sessions import read_agent
 from ..process.node import Node
 from ..rules import responses as rules
 from ..rules.agent_names import AgentName
@@ -20,7 +22,8 @@ from .agents import check_agent, check_schemas_of, current_terms, model_choices
 
 @dataclass(frozen=True, slots=True)
 class Asked:
-    # A configured model or a stored agent. Without one, the session's own agent runs.
+    # A configured model or a stored agent. Without one, that of the response that this one
+    # follows runs, or else the session's own agent.
     model: str
     # Its instructions and functions are added to that agent's, and its other fields replace them.
     agent: pb.Agent
@@ -41,7 +44,7 @@ class Asked:
     # Of the request as it was sent.
     digest: bytes
     # These are only kept, to be shown again.
-    settings_json: str
+    settings: Mapping[str, object]
     input_json: str
 
 
@@ -66,7 +69,9 @@ async def new_response(
             raise Invalid(name, f"is not taken by the model {terms.models[0].name!r}")
     is_live = asked.is_streamed and not asked.is_background
     is_whole = not (asked.previous_response_id or asked.conversation_id)
+    shown_model = asked.model or session.agent_name or terms.models[0].name
     return NewResponse(
+        model=asked.model,
         setup=TurnSetup(agent, terms),
         needs=Needs(
             fails_if_over_budget=not asked.is_background,
@@ -78,7 +83,7 @@ async def new_response(
         kept_for=None
         if asked.is_stored
         else timedelta(seconds=node.config.retention.unstored_seconds),
-        settings_json=asked.settings_json,
+        settings_json=json.dumps({**asked.settings, "model": shown_model}, ensure_ascii=False),
         input_json=asked.input_json,
         request_digest=caller.own.key_id.encode() + asked.digest,
         input_digest=rules.digest(asked.items) if is_whole else None,
@@ -91,6 +96,9 @@ async def _base_agent(
     """With its version, if it is a stored one."""
     agent, version = pb.Agent(model=model), 0
     if not model:
+        if session.agent_name:
+            own = await read_agent(node.pool, session.id)
+            return pb.Agent.FromString(own.agent), own.version
         agent.CopyFrom(session.agent)
         return agent, version
     try:

@@ -116,6 +116,7 @@ class Start:
         if not (earlier := await read_earlier(self._node, row)):
             raise Busy(f"the previous response, {response_id}, has not ended")
         session = await get_session(self._pool, self._account_id, row.session_id)
+        self._follow(row)
         if earlier.turn.pending_actions:
             if earlier.is_waiting and asked.is_stored:
                 return await self._in_turn(session, earlier, asked.items)
@@ -170,6 +171,7 @@ class Start:
         self, session: pb.Session, earlier: Earlier, items: Sequence[InputItem]
     ) -> Result:
         parked = earlier.turn
+        self._follow(earlier.row)
         if self._asked.user not in ("", parked.user):
             raise Invalid("user", "must be that of the response whose calls this request answers")
         given, rest = rules.split_answers(items, parked.pending_actions)
@@ -249,6 +251,9 @@ class Start:
                 return decisions.start(home, new, entries, said)
 
             return await self._commit(store, start, None)
+
+    def _follow(self, row: ResponseRow) -> None:
+        self._asked = replace(self._asked, model=self._asked.model or row.model)
 
     async def _new(self, session: pb.Session, *, in_conversation: bool) -> NewResponse:
         return await new_response(

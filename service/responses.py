@@ -12,7 +12,7 @@ from ..db.queries import actions, history, model_calls, responses
 from ..db.queries.event_pages import EventReader
 from ..db.queries.events import log_bounds
 from ..db.queries.requests import RequestKey, recall
-from ..db.queries.responses import ResponseRow
+from ..db.queries.responses import RETRY_WINDOW, ResponseRow
 from ..turns import responses as decisions
 from ..turns.endings import cancel
 from . import checks
@@ -22,9 +22,6 @@ from .response_setups import Asked
 from .response_starts import Start, read_earlier
 from .sessions import purge
 from .watching import RESPONSE_BYTES
-
-# The longest that an SDK waits between its tries.
-_RETRY_WINDOW = timedelta(seconds=60)
 
 __all__ = ["Asked", "ResponseRow", "Responses"]
 
@@ -53,8 +50,8 @@ class Responses(Handlers):
             return row
         now = datetime.now(UTC)
         timed_out = row.create_time + timedelta(seconds=timeout)
-        is_after_timeout = timed_out - timedelta(seconds=1) <= now <= timed_out + _RETRY_WINDOW
-        return row if now <= earlier.end_time + _RETRY_WINDOW or is_after_timeout else None
+        is_after_timeout = timed_out - timedelta(seconds=1) <= now <= timed_out + RETRY_WINDOW
+        return row if now <= earlier.end_time + RETRY_WINDOW or is_after_timeout else None
 
     async def _find(self, response_id: str, caller: Caller) -> ResponseRow:
         checks.name("response_id", response_id)

@@ -27,6 +27,8 @@ from .writer import Writer
 
 @dataclass(frozen=True, slots=True)
 class NewResponse:
+    # As it was asked for.
+    model: str
     setup: TurnSetup
     needs: Needs
     user: str
@@ -58,7 +60,7 @@ def start(
     progress = Progress(with_own_input(session, Inbox(), said), needs=new.needs)
     turn = add_turn(session, new.setup, progress, new.user)
     start_next(session)
-    return _record(turn, new, after_sequence, pb.Usage())
+    return _record(turn, new, after_sequence, pb.Usage(), follows_tools=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +77,7 @@ def go_on(turn: TurnDraft, new: NewResponse, given: Continuation) -> Result:
     draft, after_sequence = turn.draft, turn.session.row.last_sequence
     if turn.row.state.is_final:
         raise Busy(f"turn {turn.id} has just ended")
-    if draft.read(turns.read_setup, turn.id) != new.setup:
+    if (setup := draft.read(turns.read_setup, turn.id)) != new.setup:
         if turn.row.attempt_open:
             raise Busy(f"turn {turn.id} is at work, and cannot take other settings until it waits")
         draft.write(turns.replace_setup(turn.id, new.setup))
@@ -94,10 +96,14 @@ def go_on(turn: TurnDraft, new: NewResponse, given: Continuation) -> Result:
     turn.progress = replace(
         turn.progress, steps=steps, retries=Retries(), inbox=inbox, needs=new.needs
     )
-    return _record(turn, new, after_sequence, given.parked.usage)
+    was_approved = any(a.kind == pb.ACTION_KIND_APPROVAL for a in given.parked.pending_actions)
+    has_tools = bool(setup.agent.tools or setup.agent.sub_agents or was_approved)
+    return _record(turn, new, after_sequence, given.parked.usage, follows_tools=has_tools)
 
 
-def _record(turn: TurnDraft, new: NewResponse, after_sequence: int, used: pb.Usage) -> Result:
+def _record(
+    turn: TurnDraft, new: NewResponse, after_sequence: int, used: pb.Usage, *, follows_tools: bool
+) -> Result:
     row = ResponseRow(
         id=turn.draft.new_id("resp"),
         account_id=turn.row.account_id,
@@ -109,6 +115,8 @@ def _record(turn: TurnDraft, new: NewResponse, after_sequence: int, used: pb.Usa
         create_time=turn.now,
         in_conversation=new.in_conversation,
         wants_json=bool(new.setup.terms.output_schema_json),
+        model=new.model,
+        follows_tools=follows_tools,
         settings=new.settings_json,
         request_digest=new.request_digest,
         input_digest=new.input_digest,

@@ -1,8 +1,9 @@
 """Reading JSON bodies, and the files that they carry."""
 
 import base64
+import hashlib
+from collections.abc import AsyncIterator
 from typing import Any, TypeVar
-from urllib.parse import unquote_to_bytes
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -16,6 +17,7 @@ from .errors import too_large
 
 Json = dict[str, Any]
 M = TypeVar("M", bound=BaseModel)
+_HASH: "web.RequestKey[hashlib._Hash]" = web.RequestKey("hash")
 _TOO_MANY_BYTES = f"a request may have {limits.REQUEST_BYTES} bytes at most"
 
 
@@ -29,14 +31,28 @@ def expected_bytes(request: web.Request) -> int:
 
 async def read(request: web.Request) -> bytes:
     body = bytearray()
+    async for chunk in _chunks(request):
+        body += chunk
+    return bytes(body)
+
+
+async def digest(request: web.Request) -> bytes:
+    """Of the whole body. What has not been read yet is read now, and not kept."""
+    async for _ in _chunks(request):
+        pass
+    return request[_HASH].digest()
+
+
+async def _chunks(request: web.Request) -> AsyncIterator[bytes]:
+    hashed, size = request.setdefault(_HASH, hashlib.sha256()), 0
     try:
         async for chunk in request.content.iter_any():
-            body += chunk
-            if len(body) > limits.REQUEST_BYTES:
+            if (size := size + len(chunk)) > limits.REQUEST_BYTES:
                 raise too_large(_TOO_MANY_BYTES)
+            hashed.update(chunk)
+            yield chunk
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
         raise Invalid("body", "is cut off, or is not encoded as its headers say") from None
-    return bytes(body)
 
 
 def parse(data: bytes) -> Json:
@@ -85,7 +101,7 @@ def inline_file(field: str, url: object, name: object = None) -> pb.Part:
     if not isinstance(url, str) or url[:5].lower() != "data:":
         raise Invalid(field, "must be a data: URL, because URLs are never fetched")
     header, _, payload = url[5:].partition(",")
-    data = unquote_to_bytes(payload) if "%" in payload else payload.encode()
+    data = _unquoted(field, payload) if "%" in payload else payload.encode()
     if header.lower().endswith(";base64"):
         digits = data.translate(None, b" \t\r\n")
         try:
@@ -95,3 +111,12 @@ def inline_file(field: str, url: object, name: object = None) -> pb.Part:
         except ValueError:
             raise Invalid(field, "is not valid base64") from None
     return pb.Part(blob=pb.Blob(data=data, name=name if isinstance(name, str) else ""))
+
+
+def _unquoted(field: str, text: str) -> bytes:
+    """`urllib` takes a second and 200 MB for each million escapes, so a codec reads them instead."""
+    escaped = text.encode().replace(b"\\", b"\\\\").replace(b"%", b"\\x")
+    try:
+        return escaped.decode("unicode_escape").encode("latin-1")
+    except UnicodeDecodeError:
+        raise Invalid(field, "has a % that two hex digits do not follow") from None

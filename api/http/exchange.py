@@ -1,13 +1,11 @@
 """One request, as a route's handler sees it, and what the handler may answer with."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 from typing import Any
 
-from aiohttp import web
 from google.protobuf.message import Message
 
 from ...contracts import pb
@@ -19,33 +17,31 @@ from ..intake import Intake
 from . import bodies
 from .bodies import Json
 from .errors import HttpError
+from .retries import SdkTry
 
 
 class Exchange:
-    def __init__(
-        self,
-        request: web.Request,
-        caller: Caller,
-        service: Service,
-        intake: Intake,
-        held: AsyncExitStack,
-    ) -> None:
-        """`held` lasts until the handler has returned."""
-        self.request, self.caller, self.service = request, caller, service
-        self._intake, self._held = intake, held
+    def __init__(self, sdk_try: SdkTry, caller: Caller, service: Service, intake: Intake) -> None:
+        self.sdk_try, self.request = sdk_try, sdk_try.request
+        self.caller, self.service, self._intake = caller, service, intake
+        # What is held until the handler has returned, and until the answer has been sent.
+        self.while_handled, self.while_open = AsyncExitStack(), ExitStack()
         # Of the body, once that has been read.
         self.digest = b""
 
     async def body(self) -> Json:
-        def parse(data: bytes) -> Json:
-            self.digest = hashlib.sha256(data).digest()
-            return bodies.parse(data)
-
         request = self.request
         reading = self._intake.request(
-            partial(bodies.read, request), parse, bodies.expected_bytes(request)
+            partial(bodies.read, request), bodies.parse, bodies.expected_bytes(request)
         )
-        return await self._held.enter_async_context(reading)
+        body = await self.while_handled.enter_async_context(reading)
+        self.digest = await bodies.digest(request)
+        return body
+
+    def count_as_stream(self) -> None:
+        """Before a turn is started, so that a request that is refused for this has started none."""
+        streaming = self.service.authenticator.streaming(self.caller)
+        self.caller = self.while_open.enter_context(streaming)
 
     async def call(self, request: Message) -> Any:
         """The RPC that takes this request."""

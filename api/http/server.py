@@ -25,6 +25,7 @@ from .exchange import Exchange, Follow, Handler
 from .following import Follower
 from .responses import conversations, models
 from .responses import routes as responses
+from .retries import SdkTry
 from .ui import routes as ui
 
 # Longer than a load balancer's, so that it never sends a request on a connection that is closing.
@@ -105,21 +106,24 @@ class Server:
     ) -> web.StreamResponse:
         self._intake.pacer.count_arrival()
         parent = telemetry.trace_of(request.headers.get("traceparent", ""))
+        sdk_try = SdkTry(
+            request, self._service.refused_tries, makes_turn=handler is responses.create
+        )
         try:
             with (
                 self._node.drain.in_flight(),
                 telemetry.span(" ".join(route), parent=parent, kind=SpanKind.SERVER),
             ):
                 caller = await self._authorised(request, takes_tokens=route in ui.ROUTES)
-                with working_for(caller.account_id):
+                exchange = Exchange(sdk_try, caller, self._service, self._intake)
+                with working_for(caller.account_id), exchange.while_open:
                     self._intake.pacer.count_call()
-                    return await self._intake.pacer.timed(
-                        self._answer(route, handler, request, caller)
-                    )
+                    return await self._intake.pacer.timed(self._answer(route, handler, exchange))
         except CutShort:
             return errors.unavailable("this process is stopping; try again").response()
         except Exception as error:
-            return errors.of_exception(error).response()
+            await sdk_try.note_refusal(refusal := errors.of_exception(error))
+            return refusal.response()
 
     async def _authorised(self, request: web.Request, *, takes_tokens: bool) -> Caller:
         authorization = request.headers.get("authorization", "").encode(errors="replace").decode()
@@ -129,16 +133,14 @@ class Server:
         return caller
 
     async def _answer(
-        self, route: tuple[str, str], handler: Handler, request: web.Request, caller: Caller
+        self, route: tuple[str, str], handler: Handler, exchange: Exchange
     ) -> web.StreamResponse:
-        started, status = time.monotonic(), 200
+        started, status, request = time.monotonic(), 200, exchange.request
         try:
-            async with self._intake.place_in_line(caller), AsyncExitStack() as held:
+            async with self._intake.place_in_line(exchange.caller), AsyncExitStack() as held:
                 held.enter_context(await self._intake.requests.take())
-                async with AsyncExitStack() as body:
-                    answer = await handler(
-                        Exchange(request, caller, self._service, self._intake, body)
-                    )
+                async with exchange.while_handled:
+                    answer = await handler(exchange)
                 if not isinstance(answer, Follow):
                     return await self._send(request, answer)
         except Exception as error:
@@ -147,7 +149,7 @@ class Server:
         finally:
             labels = {"method": " ".join(route), "status": str(status)}
             telemetry.rpc_time.record(time.monotonic() - started, labels)
-        return await self._follow(answer, request, caller)
+        return await self._follow(answer, request, exchange.caller)
 
     async def _follow(
         self, follow: Follow, request: web.Request, caller: Caller

@@ -1,5 +1,6 @@
 """Responses: where in its turn each begins, and what its request asked for."""
 
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -9,6 +10,9 @@ from .. import statements
 from ..pool import Reader
 from ..schema import responses, sessions
 from ..statements import Statement, Write
+
+# The longest that an SDK waits between its tries.
+RETRY_WINDOW = timedelta(seconds=60)
 
 
 class ResponseRow(NamedTuple):
@@ -24,6 +28,8 @@ class ResponseRow(NamedTuple):
     create_time: datetime
     in_conversation: bool
     wants_json: bool
+    model: str
+    follows_tools: bool
     settings: str
     request_digest: bytes
     input_digest: bytes | None
@@ -87,6 +93,22 @@ async def take_due_unstored(reader: Reader, again_in: timedelta) -> set[str]:
         again_in,
     )
     return {row[0] for row in rows}
+
+
+async def add_refused(reader: Reader, counts: Mapping[bytes, int]) -> None:
+    await reader.execute(
+        """INSERT INTO refused_tries AS r
+           SELECT *, now() + $3 FROM unnest($1::bytea[], $2::bigint[]) ORDER BY 1
+           ON CONFLICT (digest) DO UPDATE SET expire_time = excluded.expire_time,
+               count = excluded.count + CASE WHEN r.expire_time > now() THEN r.count ELSE 0 END""",
+        *(list(counts), list(counts.values()), RETRY_WINDOW),
+    )
+
+
+async def take_refused(reader: Reader, digest: bytes) -> bool:
+    query = """UPDATE refused_tries SET count = count - 1
+               WHERE digest = $1 AND count > 0 AND expire_time > now() RETURNING true"""
+    return bool(await reader.fetchval(query, digest))
 
 
 def insert(row: ResponseRow, input_json: str) -> Write:

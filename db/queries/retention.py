@@ -61,8 +61,9 @@ async def delete_notes_of(database: Database, account_id: str, user: str) -> Non
     )
 
 
-async def delete_expired_tokens(database: Database) -> None:
-    await _delete_all(database, "session_tokens", "expire_time < now()")
+async def delete_expired(database: Database) -> None:
+    for table in ("session_tokens", "refused_tries"):
+        await _delete_all(database, table, "expire_time < now()")
 
 
 async def hidden_sessions(database: Database) -> list[str]:

@@ -86,8 +86,8 @@ async def test_a_worker_frozen_before_its_claim_with_locks_or_before_a_commit_di
     frozen = await app.spawn("worker", module="support.freezing_worker", FREEZE_AT=point)
     app.sim.script(*["Stale"] * (point == "commit"), Reply("Fresh answer", gate=(gate := Gate(1))))
     session = await app.session()
-    # A ceiling makes admission take its locks before it decides.
-    run = await session.start("go", **{"max_cost_micros": 10**6} if point == "locks" else {})
+    # A ceiling that lowers the output cap makes admission take its locks before it decides.
+    run = await session.start("go", **{"max_cost_micros": 4_000} if point == "locks" else {})
     await until(lambda: is_stopped(frozen))
     await app.start_node("worker")
     await gate.reached()

@@ -6,6 +6,7 @@ import json
 import random
 import socket
 import ssl
+import urllib.parse
 from contextlib import nullcontext
 
 import aiohttp
@@ -16,7 +17,7 @@ from support.deployment import ADMIN_KEY
 from support.responses import text_of
 from support.stored import everything_stored, places_of
 from support.waiting import until
-from turngate.api.http import following
+from turngate.api.http import bodies, following
 from turngate.api.http.server import ROUTES
 from turngate.contracts import limits
 from turngate.contracts.config import Config
@@ -112,6 +113,7 @@ REFUSED = [
         "input[0].content[0].blob",
     ),
     (with_part(type="input_image", image_url="data:,", detail="low"), "input[0].content[0].detail"),
+    (with_part(type="input_file", file_data="data:,100%"), "input[0].content[0].file_data"),
     (with_part(type="input_audio"), "input[0].content[0].type"),
 ]
 
@@ -398,3 +400,32 @@ async def test_no_odd_value_anywhere_in_a_body_is_a_server_error(tenant):
     ]:
         for changed in (with_one_change(body, chance) for _ in range(60)):
             assert (await http.ask("POST", path, changed)).status in (200, 400, 404), changed
+
+
+async def test_a_request_that_is_refused_for_too_many_streams_starts_no_turn(deploy):
+    app = await deploy(limits={"open_streams": 2})
+    app.sim.script(*[Reply("Fine.", gate=(held := Gate()))] * 2)
+    sent = [asyncio.create_task(app.http().refusal(f"q{n}")) for n in range(10)]
+    await until(lambda: sum(task.done() for task in sent) == 8)
+    held.open()
+    assert sorted(a.status for a in await asyncio.gather(*sent)) == [200] * 2 + [429] * 8
+    assert len(await app.client.list_sessions()) == 2
+
+
+async def test_a_tool_that_is_left_out_is_still_bounded_and_storable(tenant):
+    none = {"type": "allowed_tools", "tools": []}
+    huge = FUNCTION | {"description": "x" * 3 * limits.AGENT_BYTES}
+    assert (await tenant.http().refusal(tool_choice=none, tools=[huge])).status == 400
+    body = {"input": "x", "tool_choice": none, "tools": [FUNCTION | {"parameters": {"maximum": 7}}]}
+    data = json.dumps(body).replace("7", "1e999")
+    assert (
+        "too large" in (await tenant.http().ask("POST", "/responses", data=data)).error["message"]
+    )
+
+
+def test_any_bytes_survive_a_percent_encoded_url():
+    chance = random.Random(5)
+    for _ in range(300):
+        data = bytes(chance.choices(b"\\x%n\x00\xffaN{}u0 ", k=12)) + "é".encode()
+        url = "data:," + urllib.parse.quote(data[:-2], safe="\\{} ") + "é"
+        assert bodies.inline_file("url", url).blob.data == data

@@ -59,8 +59,13 @@ async def test_one_trace_runs_from_the_caller_to_the_tool_without_content(deploy
         ],
     )
     await app.closed(started.turn)
+    app.sim.script("private")
+    over_http = {"traceparent": f"00-{TRACE[::-1]}-b7ad6b7169203331-01"}
+    await app.http(url=api.http_url).refusal("private", over_http)
     await asyncio.gather(*(asyncio.to_thread(process.stop) for process in (api, worker)))
     await runner.cleanup()
+    of_response = {span.name for span in spans if span.trace_id.hex() == TRACE[::-1]}
+    assert {"POST /v1/responses", "chat sim"} <= of_response
     ours = {span.span_id: span for span in spans if span.trace_id.hex() == TRACE}
 
     def lineage(span):

@@ -5,12 +5,14 @@ import base64
 import json
 
 import pytest
+from openai import AsyncOpenAI
 
 from support.files import pdf
 from support.responses import check_stream, text_of
 from support.tools import picture
 from support.waiting import until
-from turngate.client import pb
+from turngate.client import TurngateError, pb
+from turngate.contracts import limits
 from turngate.testing import Call, Fault, Gate, Reply, Tokens
 
 pytestmark = pytest.mark.usefixtures("valid_output")
@@ -737,3 +739,95 @@ async def test_a_long_input_is_compacted_unless_truncation_is_disabled(deploy):
     refused = await app.http().refusal(said, truncation="disabled")
     assert (refused.status, refused.error["code"]) == (400, "context_length_exceeded")
     assert text_of(await app.http().create(said)) == "You said: So?"
+
+
+async def test_identical_requests_that_were_told_to_retry_each_get_a_turn_of_their_own(deploy):
+    app = await deploy(limits={"requests_per_second": 4})
+    app.sim.script(*(f"Sample {n}." for n in range(8)))
+    async with AsyncOpenAI(
+        base_url=f"{app.http_url}/v1", api_key=app.client.key, max_retries=20
+    ) as sdk:
+        samples = await asyncio.gather(*(sdk.responses.create(input="A joke") for _ in range(8)))
+    assert sorted(each.output_text for each in samples) == [f"Sample {n}." for n in range(8)]
+    await until(lambda: app.client.list_sessions(), ignoring=TurngateError)
+
+
+async def test_the_same_words_to_a_busy_conversation_are_not_taken_for_its_retry(tenant):
+    http, gate = tenant.http(), Gate()
+    conversation = (await http.ok("POST", "/conversations", {}))["id"]
+    tenant.sim.script(Reply("First.", gate=gate), "Second.")
+
+    def send(retries):
+        headers = {"x-stainless-retry-count": str(retries)}
+        return http.refusal("next", headers, conversation=conversation)
+
+    noted = (
+        "SELECT FROM refused_tries WHERE count > 0 AND expire_time > $1::timestamptz + '1 minute'"
+    )
+    [(started,)] = await tenant.sql("SELECT now()")
+    first = asyncio.create_task(send(0))
+    await gate.reached()
+    assert (await send(0)).status == 409
+    await until(lambda: tenant.sql(noted, started))
+    gate.open()
+    assert text_of((await first).body) == "First."
+    assert [text_of((await send(retries)).body) for retries in (1, 2)] == ["Second."] * 2
+
+
+async def test_a_retry_of_a_stream_that_was_hung_up_on_and_not_stored_starts_anew(tenant):
+    http, gate = tenant.http(), Gate(1)
+    tenant.sim.script(Reply("Too late.", gate=gate), "In time.")
+    body = {"input": "go", "stream": True, "store": False}
+    async with http.events("POST", "/responses", body) as events:
+        [created] = await events.until("response.created")
+    turn_id = created["response"]["turngate"]["turn_id"]
+    await tenant.closed(await tenant.turn(turn_id))
+    retry = {"x-stainless-retry-count": "1"}
+    events = await http.all_events("POST", "/responses", body, headers=retry)
+    assert text_of(events[-1]["response"]) == "In time."
+
+
+async def test_a_request_without_a_model_goes_on_with_the_agent_of_the_last_response(tenant):
+    asking = pb.ToolRef(name="echo", policy=pb.TOOL_POLICY_ASK)
+    await tenant.client.put_agent("helper", pb.Agent(instructions="Be kind.", tools=[asking]))
+    http = tenant.http()
+    tenant.sim.script(Reply("", [Call("echo", {"text": "heard"})]), "Done.", "Again.")
+    asked = await http.create(model="helper")
+    answer = {"type": "mcp_approval_response", "approval_request_id": asked["output"][0]["id"]}
+    done = await http.create(
+        [answer | {"approve": True}], model=None, previous_response_id=asked["id"]
+    )
+    again = await http.create("more", model=None, previous_response_id=done["id"])
+    assert [each["model"] for each in (done, again)] == ["helper"] * 2
+    assert all("Be kind." in request.instructions for request in tenant.sim.requests)
+    history = await tenant.client.session(done["turngate"]["session_id"]).history()
+    assert [i.tool_result.result.is_error for i in history if i.HasField("tool_result")] == [False]
+
+
+async def test_a_response_names_the_model_and_records_the_agent_version_that_it_ran(tenant):
+    assert (await tenant.http().create(model=None))["model"] == "sim"
+    await tenant.client.put_agent("helper", pb.Agent(instructions="One."))
+    session = await tenant.client.create_session(agent_name="helper")
+    await tenant.client.put_agent("helper", pb.Agent(instructions="Two."))
+    response = await tenant.http().create(model=None, conversation=session.id)
+    turn = await tenant.turn(response["turngate"]["turn_id"])
+    assert (response["model"], turn.agent_version) == ("helper", 2)
+
+
+async def test_no_retry_is_asked_for_if_an_earlier_part_of_the_turn_ran_a_tool(tenant):
+    await tenant.client.put_agent("doer", pb.Agent(tools=[{"name": "echo"}]))
+    http, body = tenant.http(), {"model": "doer", "tools": [WEATHER], "text": CITY}
+    tenant.sim.script(Reply("", [Call("echo", {"text": "hi"})]), asks("Oslo"), *["Not JSON."] * 3)
+    asked = await http.create([user("go")], **body)
+    failed = await http.refusal([user("go"), *asked["output"], *outputs(asked, "cold")], **body)
+    assert (failed.error["code"], failed.headers["x-should-retry"]) == ("output_invalid", "false")
+
+
+async def test_references_cannot_multiply_a_small_request(tenant, monkeypatch):
+    http = tenant.http()
+    tenant.sim.script("a" * 600, "b" * 600)
+    one, other = [{"id": (await http.create())["output"][0]["id"]} for _ in range(2)]
+    monkeypatch.setattr(limits, "REFERRED_BYTES", 1000)
+    for second, cause in ((one, "twice"), (other, "1000 bytes at most")):
+        refused = await http.refusal([user("x"), one, second, user("y")])
+        assert (refused.status, cause in refused.error["message"]) == (400, True)

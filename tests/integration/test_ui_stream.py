@@ -320,3 +320,16 @@ async def test_earlier_messages_come_in_pages_that_lose_and_repeat_nothing(tenan
         part for message in whole for part in message["parts"]
     ]
     assert (len(whole), len({message["id"] for message in pages})) == (6, len(pages))
+
+
+async def test_a_message_behind_another_turn_says_that_it_waits(tenant):
+    session, gate = await tenant.session(), Gate()
+    tenant.sim.script(Reply("First.", gate=gate), "Second.")
+    await session.start("a")
+    await gate.reached()
+    message = {"message": {"role": "user", "parts": [{"type": "text", "text": "b"}]}}
+    async with tenant.http().events("POST", f"/ui/{session.id}", message) as events:
+        await events.until("data-wait")
+        gate.open()
+        waits = [e["data"]["reason"] for e in await events.until() if e["type"] == "data-wait"]
+    assert waits == ["queued", None]

@@ -13,7 +13,22 @@ from turngate.db.queries.responses import ResponseRow
 
 SETTINGS = json.dumps({"background": True, "reasoning": {"summary": "auto"}})
 ROW = ResponseRow(
-    "resp", "", "", "", 0, 0, b"", datetime.now(UTC), False, False, SETTINGS, b"", None, None
+    "resp",
+    "",
+    "",
+    "",
+    0,
+    0,
+    b"",
+    datetime.now(UTC),
+    False,
+    False,
+    "",
+    False,
+    SETTINGS,
+    b"",
+    None,
+    None,
 )
 # A segment is reasoning or a message, with its deltas and an end that was never streamed.
 segments = st.tuples(

@@ -1,6 +1,6 @@
 """Reading input items. What the model said between two other items becomes one step."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from ....contracts import limits, pb
 from ....contracts.errors import Invalid, NotFound
@@ -11,6 +11,7 @@ from ..bodies import Json, inline_file
 from ..exchange import Exchange
 from . import items as shown
 
+_Found = TypeVar("_Found", pb.ToolCall, pb.MessageCompleted)
 _PHASES = {name: number for number, name in shown.PHASES.items()}
 
 
@@ -20,6 +21,8 @@ class Inputs:
         self.items: list[InputItem] = []
         # The same as the API shows them again, without the bytes of their files.
         self.echo: list[Json] = []
+        self._referred: set[str] = set()
+        self._referred_bytes = 0
 
     async def read(self, field: str, given: object) -> None:
         if isinstance(given, str):
@@ -115,17 +118,28 @@ class Inputs:
     async def _reference(self, field: str, item_id: str) -> None:
         responses, caller = self._exchange.service.responses, self._exchange.caller
         prefix, _, inner_id = item_id.partition("_")
+        if item_id in self._referred:
+            raise Invalid(f"{field}.id", f"{item_id!r} is in the input twice")
+        self._referred.add(item_id)
         try:
             if prefix == "fc":
-                self._call(field, await responses.find_call(inner_id, caller))
+                self._call(field, self._counted(field, await responses.find_call(inner_id, caller)))
             elif prefix == "act":
                 self._step(field)
             elif prefix != "rs":
-                self._said(field, await responses.find_message(inner_id, caller))
+                message = await responses.find_message(inner_id, caller)
+                self._said(field, self._counted(field, message))
         except NotFound:
             raise Invalid(
                 f"{field}.id", f"no stored response has the output item {item_id!r}"
             ) from None
+
+    def _counted(self, field: str, found: _Found) -> _Found:
+        self._referred_bytes += found.ByteSize()
+        if self._referred_bytes > (most := limits.REFERRED_BYTES):
+            hint = "use `previous_response_id` or a conversation"
+            raise Invalid(field, f"references may come to {most} bytes at most; {hint}")
+        return found
 
 
 def _string(field: str, item: Json, name: str) -> str:

@@ -62,7 +62,7 @@ class Output:
         # The turn as the response left it, once it has ended.
         self.ending: pb.Turn | None = None
         self._end_seconds = 0
-        self.has_made_calls = False
+        self.may_have_effects = row.follows_tools
         self.kept_bytes = len(row.settings)
         self._lifecycle("created")
         self._lifecycle(self.status)
@@ -104,7 +104,7 @@ class Output:
             case "tool_called":
                 self._end_step(event)
                 self._calls[event.tool_called.id] = event.tool_called
-                self.has_made_calls = True
+                self.may_have_effects = True
             case "tool_finished":
                 self._calls.pop(event.tool_finished.call_id, None)
             case "output_discarded":

@@ -206,7 +206,7 @@ def asked(
         is_streamed=body.stream,
         request_id=request_id,
         digest=digest,
-        settings_json=json.dumps(_settings(body), ensure_ascii=False),
+        settings=_storable(_settings(body)),
         input_json=input_json,
     )
 
@@ -248,7 +248,6 @@ def _settings(body: Body) -> Json:
         wanted.model_dump(by_alias=True) if wanted.type == "json_schema" else {"type": wanted.type}
     )
     same = {
-        "model",
         "instructions",
         "tools",
         "tool_choice",
@@ -270,6 +269,17 @@ def _settings(body: Body) -> Json:
         "service_tier": "default" if body.service_tier == "auto" else body.service_tier,
         "max_tool_calls": None,
     }
+
+
+def _storable(settings: Json) -> Json:
+    """Tools that `tool_choice` leaves out are in no agent, so no other check sees them."""
+    try:
+        size = len(json.dumps(settings, ensure_ascii=False, allow_nan=False))
+    except ValueError:
+        raise Invalid("tools, text.format", "a schema has a number that is too large") from None
+    if size > 2 * limits.AGENT_BYTES:
+        raise Invalid("instructions, tools", f"may have {limits.AGENT_BYTES} bytes at most")
+    return settings
 
 
 _NAMES = {

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pydantic_core import to_json
 
 from ....contracts import pb
-from ....contracts.errors import Invalid, NotFound
-from ....service.responses import ResponseRow, Responses
+from ....contracts.errors import Invalid, NotFound, Outage
+from ....service.responses import ResponseRow
 from .. import errors
 from ..bodies import Json
 from ..errors import HttpError
@@ -59,10 +59,11 @@ class _Foreground(_Following):
     """For the request that made it, which is refused if it fails."""
 
     def __init__(
-        self, responses: Responses, row: ResponseRow, *, is_streamed: bool, may_repeat: bool
+        self, exchange: Exchange, row: ResponseRow, *, is_streamed: bool, may_repeat: bool
     ) -> None:
         super().__init__(row, is_streamed=is_streamed)
-        self._responses, self._row, self._may_repeat = responses, row, may_repeat
+        self._responses, self._sdk_try = exchange.service.responses, exchange.sdk_try
+        self._row, self._may_repeat = row, may_repeat
 
     @property
     def may_be_refused(self) -> bool:
@@ -70,6 +71,7 @@ class _Foreground(_Following):
 
     def result(self) -> Json:
         if error := _failure_of(self.output, may_repeat=self._may_repeat):
+            self._sdk_try.has_no_turn = True
             raise error
         return self.output.response()
 
@@ -90,7 +92,7 @@ def _failure_of(output: Output, *, may_repeat: bool) -> HttpError | None:
         return None
     error = errors.of_failure(output.ending.failure)
     return replace(
-        error, is_retryable=error.is_retryable and may_repeat and not output.has_made_calls
+        error, is_retryable=error.is_retryable and may_repeat and not output.may_have_effects
     )
 
 
@@ -107,14 +109,14 @@ async def _so_far(exchange: Exchange, row: ResponseRow) -> Output:
 
 
 async def create(exchange: Exchange) -> Json | Follow:
-    body, service = parameters.checked(await exchange.body()), exchange.service
+    body = parameters.checked(await exchange.body())
     if body.stream or not body.background:
-        service.authenticator.require_stream(exchange.caller)
+        exchange.count_as_stream()
     # A repeat would get the same response under its key, and would add its input to a conversation twice.
     may_repeat = not (exchange.request_id or body.conversation)
     row = await _made_before(exchange, may_repeat=may_repeat) or await _accept(exchange, body)
     if not body.background:
-        return _Foreground(service.responses, row, is_streamed=body.stream, may_repeat=may_repeat)
+        return _Foreground(exchange, row, is_streamed=body.stream, may_repeat=may_repeat)
     return (
         _Following(row, is_streamed=True)
         if body.stream
@@ -123,25 +125,23 @@ async def create(exchange: Exchange) -> Json | Follow:
 
 
 async def _made_before(exchange: Exchange, *, may_repeat: bool) -> ResponseRow | None:
-    """OpenAI's SDKs send no idempotency key, but they say when a request is a retry."""
-    headers = exchange.request.headers
-    if exchange.request_id or headers.get("x-stainless-retry-count", "0") == "0":
+    """For a retry: the response of an earlier try, unless that has come to nothing."""
+    sdk_try = exchange.sdk_try
+    if not sdk_try.is_retry or await sdk_try.follows_refusal():
         return None
-    timeout = 600.0
-    with suppress(ValueError):
-        given = float(
-            headers.get("x-stainless-read-timeout") or headers.get("x-stainless-timeout", "")
-        )
-        timeout = given if 0 < given < 86_400 else timeout
+    responses = exchange.service.responses
     if not (
-        row := await exchange.service.responses.first_try(exchange.digest, timeout, exchange.caller)
+        row := await responses.first_try(exchange.digest, sdk_try.timeout_seconds, exchange.caller)
     ):
         return None
-    error = _failure_of(await _so_far(exchange, row), may_repeat=may_repeat)
-    return None if error and error.is_retryable else row
+    output = await _so_far(exchange, row)
+    error = _failure_of(output, may_repeat=may_repeat)
+    was_hung_up_on = output.status == "cancelled" and not (row.is_stored or output.may_have_effects)
+    return None if was_hung_up_on or (error and error.is_retryable) else row
 
 
 async def _accept(exchange: Exchange, body: parameters.Body) -> ResponseRow:
+    exchange.sdk_try.has_no_turn = True
     inputs = Inputs(exchange)
     await inputs.read("input", body.input)
     if not (inputs.items or body.conversation or body.previous_response_id or body.instructions):
@@ -149,9 +149,15 @@ async def _accept(exchange: Exchange, body: parameters.Body) -> ResponseRow:
     input_json = to_json(inputs.echo if body.store else []).decode()
     asked = parameters.asked(body, inputs.items, input_json, exchange.request_id, exchange.digest)
     try:
-        return await exchange.service.responses.create(asked, exchange.caller)
+        row = await exchange.service.responses.create(asked, exchange.caller)
     except Invalid as error:
         raise parameters.renamed(error) from None
+    except Outage:
+        # The commit may have gone through.
+        exchange.sdk_try.has_no_turn = False
+        raise
+    exchange.sdk_try.has_no_turn = False
+    return row
 
 
 async def _named(exchange: Exchange) -> ResponseRow:
@@ -162,7 +168,7 @@ async def retrieve(exchange: Exchange) -> Json | Follow:
     row = await _named(exchange)
     if exchange.query("stream").lower() != "true":
         return (await _so_far(exchange, row)).response()
-    exchange.service.authenticator.require_stream(exchange.caller)
+    exchange.count_as_stream()
     if not await exchange.service.responses.has_deltas(row):
         raise Invalid("stream", "this response is too old to be streamed; retrieve it whole")
     return _Following(

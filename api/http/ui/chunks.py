@@ -27,8 +27,8 @@ class _Streamed:
 
 
 class Chunks:
-    def __init__(self, may_answer: Callable[[pb.Action], bool]) -> None:
-        self._may_answer = may_answer
+    def __init__(self, may_answer: Callable[[pb.Action], bool], *, is_behind_another: bool) -> None:
+        self._may_answer, self._is_behind_another = may_answer, is_behind_another
         self._chunks: list[Json] = []
         # The model call whose step is open, and the parts of it that are streaming, by id.
         self._step = ""
@@ -42,7 +42,7 @@ class Chunks:
         self._denied: set[str] = set()
         # By id: the actions that the client has been told of.
         self._actions: dict[str, pb.Action] = {}
-        self._wait = 0
+        self._wait: str | None = None
         self.turn = pb.Turn()
 
     def take(self) -> list[Json]:
@@ -192,11 +192,16 @@ class Chunks:
         for action in [action for action in pending.values() if action.id not in self._actions]:
             self._actions[action.id] = action
             self._ask(action)
-        if (
-            wait := pb.WAIT_REASON_UNSPECIFIED if self.waits_for_client else turn.wait_reason
-        ) != self._wait:
-            self._wait, reason = wait, pb.WaitReason.Name(wait).removeprefix("WAIT_REASON_").lower()
-            self._emit("data-wait", data={"reason": reason if wait else None}, transient=True)
+        if (wait := self._wait_reason()) != self._wait:
+            self._wait = wait
+            self._emit("data-wait", data={"reason": wait}, transient=True)
+
+    def _wait_reason(self) -> str | None:
+        if self.turn.state == pb.TURN_STATE_QUEUED and self._is_behind_another:
+            return "queued"
+        if self.waits_for_client or not self.turn.wait_reason:
+            return None
+        return pb.WaitReason.Name(self.turn.wait_reason).removeprefix("WAIT_REASON_").lower()
 
     def _ask(self, action: pb.Action) -> None:
         call, is_approval = action.call, action.kind == pb.ACTION_KIND_APPROVAL

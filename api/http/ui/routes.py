@@ -39,6 +39,7 @@ class _Answer(Follow):
         *,
         seen: int = 0,
         outwaits_others: bool = False,
+        is_behind_another: bool = False,
     ) -> None:
         """The client has what came of the events up to `seen`, which are read only for their effect."""
         super().__init__(
@@ -48,7 +49,9 @@ class _Answer(Follow):
         )
         caller = exchange.caller
         self._links = partial(exchange.service.chats.links, caller=caller)
-        self._chunks = Chunks(partial(may_answer, caller.token))
+        self._chunks = Chunks(
+            partial(may_answer, caller.token), is_behind_another=is_behind_another
+        )
         self._turn_id, self._seen, self._now = turn_id, seen, span.last_sequence
         self._outwaits_others = outwaits_others
 
@@ -108,7 +111,7 @@ class _Body(BaseModel):
 async def send(exchange: Exchange) -> Follow:
     session_id, caller = exchange.path("session_id"), exchange.caller
     state = await exchange.service.chats.state(session_id, caller)
-    exchange.service.authenticator.require_stream(caller)
+    exchange.count_as_stream()
     body = validated(_Body, await exchange.body())
     if not (given := [body.message] if body.message else body.messages):
         raise Invalid("messages", "is required")
@@ -133,11 +136,11 @@ async def send(exchange: Exchange) -> Follow:
     # The SDK also asks to regenerate a message whose request failed, and which may never have arrived.
     if body.trigger == "regenerate-message" and turn.HasField("end_time"):
         raise Invalid("trigger", _REWRITES)
-    if state.active_turn_id not in ("", turn.id) and turn.state == pb.TURN_STATE_QUEUED:
+    is_behind = state.active_turn_id not in ("", turn.id) and turn.state == pb.TURN_STATE_QUEUED
+    if is_behind:
         await _drop_unanswered(exchange, state.active_turn_id)
-    return _Answer(
-        exchange, turn.id, await exchange.service.chats.span(session_id, turn.id, caller)
-    )
+    span = await exchange.service.chats.span(session_id, turn.id, caller)
+    return _Answer(exchange, turn.id, span, is_behind_another=is_behind)
 
 
 def _digest(message_id: str, request: pb.StartTurnRequest) -> str:
@@ -224,7 +227,7 @@ async def resume(exchange: Exchange) -> Follow | None:
         turn_id := exchange.query("turn") or (await chats.state(session_id, caller)).active_turn_id
     ):
         return None
-    exchange.service.authenticator.require_stream(caller)
+    exchange.count_as_stream()
     span = await chats.span(session_id, turn_id, caller)
     return _Answer(exchange, turn_id, span, outwaits_others=exchange.query("wait") == "true")
 

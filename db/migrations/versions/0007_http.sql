@@ -13,6 +13,10 @@ CREATE TABLE responses (
     -- Its session was made by the caller, and so outlasts its responses.
     in_conversation boolean NOT NULL,
     wants_json boolean NOT NULL,
+    -- The model or stored agent that it was asked of. Empty for the session's own agent.
+    model text NOT NULL,
+    -- Its turn began before it, and may have run tools on the server.
+    follows_tools boolean NOT NULL,
     -- The settings and the input items of its request, as they are shown again.
     settings json NOT NULL,
     input json NOT NULL,
@@ -25,6 +29,13 @@ CREATE TABLE responses (
 CREATE INDEX responses_of_session ON responses (session_id, after_sequence);
 CREATE INDEX responses_by_request ON responses (request_digest);
 CREATE INDEX responses_unstored ON responses (check_time) WHERE check_time IS NOT NULL;
+
+-- How many requests with this key and body were told to try again, and have yet to.
+CREATE TABLE refused_tries (
+    digest bytea PRIMARY KEY,
+    count bigint NOT NULL,
+    expire_time timestamptz NOT NULL
+);
 
 -- Null in the rows of the release before.
 ALTER TABLE actions ADD COLUMN call_id text;

@@ -14,6 +14,7 @@ const WAITS: Record<string, string> = {
   capacity: "Waiting for a free model…",
   delegate: "Waiting for a helper…",
   paused: "Paused.",
+  queued: "Waiting for the answer before this one…",
   retry: "The model is in trouble. Trying again…",
   timer: "Sleeping…",
 };
