@@ -24,6 +24,7 @@ x-turngate: &turngate
     <<: *proxies
     TURNGATE_CONFIG: /etc/turngate/turngate.toml
     TURNGATE_ADMIN_KEY: ${TURNGATE_ADMIN_KEY:?set it to a secret of 16 characters or more}
+    TURNGATE_SECRET_KEYS: ${TURNGATE_SECRET_KEYS:-}
     TURNGATE_LISTEN: 0.0.0.0:7470
     TURNGATE_HTTP_LISTEN: 0.0.0.0:7480
     TURNGATE_OPS_LISTEN: 0.0.0.0:7471

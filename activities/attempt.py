@@ -11,6 +11,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
+from ..artifacts.store import Store
 from ..contracts import limits, telemetry, temporal
 from ..contracts.errors import NotFound, Outage
 from ..contracts.history import Entry
@@ -23,11 +24,13 @@ from ..db.snapshots import lock_turn
 from ..isolation.shares import SERVICE, Share, Shares, working_for
 from ..process.drain import CutShort
 from ..process.node import Node
+from ..process.runtime import Runtime
 from ..rules import images, sizes
 from ..rules.moves import CallModel, CheckInput, Compact, RunTools, Work
 from ..tools.builtins import Builtins
 from ..tools.hook_runner import turn_info
-from ..tools.toolbox import open_toolbox
+from ..tools.keychain import Keychain
+from ..tools.toolbox import Toolbox, open_toolbox
 from ..turns import claims, endings
 from ..turns.claimed import ClaimedTurn, Superseded, load_context
 from ..turns.views import turn_message
@@ -131,43 +134,51 @@ class TurnActivities:
         return _outcome(row)
 
     async def _work(self, claim: Written[Work | None], guard: Guard) -> TurnRow:
-        """The attempt's loop. Each write also advances the turn, and so gives it its next work."""
         node, runtime, started = self._node, self._node.runtime, time.monotonic()
         guard.doing = "loading the context"
         setup, context, memory = await self._load(*claim.after.rows)
-        _record("load", (loaded := time.monotonic()) - started)
-        guard.doing = "connecting to tool servers"
+        _record("load", time.monotonic() - started)
         turn = ClaimedTurn(node.writer, claim, setup, context)
         config, catalog = runtime.config, runtime.catalog
         store = node.store(turn.row.account_id, turn.session.root_id)
         builtins = Builtins(config, setup, store, catalog.find, catalog.default)
+        keychain = Keychain(node.vault, config, turn)
         with memory:
-            async with open_toolbox(
-                config, turn.session, builtins, runtime.functions, node.mcp
-            ) as toolbox:
-                _record("tools", time.monotonic() - loaded)
-                prompter = Prompter(turn, runtime, toolbox, store)
-                caller = ModelCaller(
-                    turn, runtime, node.writer, node.drain, node.settings.trace_content
-                )
-                stepper = Stepper(
-                    turn, runtime, guard, prompter, caller, toolbox, store, node.deltas
-                )
-                tools = ToolRunner(turn, runtime, toolbox, store, node.settings.trace_content)
-                while turn.work and not activity.is_worker_shutdown():
-                    match turn.work:
-                        case CheckInput(input_id):
-                            guard.doing = "checking input"
-                            await check_input(turn, runtime.hooks, node.pool, input_id)
-                        case RunTools():
-                            await run_tools(turn, tools, guard, node.database.notifications)
-                        case Compact(trigger):
-                            await compact(turn, runtime, guard, prompter, caller, trigger)
-                        case CallModel() if await prompter.needs_compaction():
-                            await compact(turn, runtime, guard, prompter, caller, "threshold")
-                        case CallModel():
-                            await stepper.take_step()
+            # The toolbox is opened again when the credentials that the turn may use have changed.
+            while turn.work and not activity.is_worker_shutdown():
+                guard.doing, started = "connecting to tool servers", time.monotonic()
+                async with open_toolbox(
+                    config, turn, builtins, runtime.functions, node.mcp, keychain
+                ) as toolbox:
+                    _record("tools", time.monotonic() - started)
+                    await self._work_with(toolbox, turn, runtime, store, guard)
         return turn.row
+
+    async def _work_with(
+        self, toolbox: Toolbox, turn: ClaimedTurn, runtime: Runtime, store: Store, guard: Guard
+    ) -> None:
+        """The attempt's loop. Each write also advances the turn, and so gives it its next work."""
+        node, trace_content = self._node, self._node.settings.trace_content
+        prompter = Prompter(turn, runtime, toolbox, store)
+        caller = ModelCaller(turn, runtime, node.vault, node.writer, node.drain, trace_content)
+        stepper = Stepper(turn, runtime, guard, prompter, caller, toolbox, store, node.deltas)
+        tools = ToolRunner(turn, runtime, toolbox, store, trace_content)
+        while turn.work and not (activity.is_worker_shutdown() or toolbox.is_outdated):
+            match turn.work:
+                case CheckInput(input_id):
+                    guard.doing = "checking input"
+                    await check_input(turn, runtime.hooks, node.pool, input_id)
+                case RunTools() | CallModel() if toolbox.lacking:
+                    await tools.ask_for(toolbox.lacking)
+                    return
+                case RunTools():
+                    await run_tools(turn, tools, guard, node.database.notifications)
+                case Compact(trigger):
+                    await compact(turn, runtime, guard, prompter, caller, trigger)
+                case CallModel() if await prompter.needs_compaction():
+                    await compact(turn, runtime, guard, prompter, caller, "threshold")
+                case CallModel():
+                    await stepper.take_step()
 
     async def _load(
         self, row: TurnRow, session: SessionRow

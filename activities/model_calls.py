@@ -12,6 +12,7 @@ from opentelemetry.trace import SpanKind
 from ..billing import settlement
 from ..billing.admission import Admitted, ProposedCall
 from ..contracts import messages, telemetry
+from ..contracts.errors import Outage
 from ..contracts.history import Step, Text, UserMessage
 from ..contracts.ids import new_id
 from ..contracts.models import (
@@ -26,6 +27,7 @@ from ..contracts.models import (
 from ..contracts.money import TOKEN_METERS, Report, Usage
 from ..contracts.text import byte_size
 from ..contracts.turns import Purpose
+from ..credentials.vault import Unusable, Vault
 from ..process.drain import Drain
 from ..process.runtime import Runtime
 from ..providers import provider_tools
@@ -50,6 +52,7 @@ class ModelCaller:
 
     turn: ClaimedTurn
     runtime: Runtime
+    vault: Vault
     # For what may outlast the attempt: a title's call, or the real usage of a superseded one.
     writer: Writer
     drain: Drain
@@ -74,7 +77,7 @@ class ModelCaller:
         return LiveCall(self, admitted, request)
 
 
-def _hide_operator_details(provider: Provider, failure: ProviderFailure) -> None:
+def _hide_operator_details(provider: Provider, model: Model, failure: ProviderFailure) -> None:
     """The message goes to the tenant, who needs to hear only what is wrong with their own content.
 
     The rest names the operator's organisation, quota, hosts or files, and goes to the log.
@@ -90,8 +93,9 @@ def _hide_operator_details(provider: Provider, failure: ProviderFailure) -> None
     if failure.is_about_content and failure.status in _STATUSES_OF_CONTENT:
         told = without_operator_details(failure.message, secrets)[:800]
     else:
+        whose = f" with the account's own key for {model.provider}" * model.has_customer_key
         status = f" with status {failure.status}" if failure.status else ""
-        told = f"the provider's call failed{status} ({failure.kind})"
+        told = f"the provider's call{whose} failed{status} ({failure.kind})"
     if told != failure.message:
         failure.message = f"{told}; the operator's log has error {error_id}"
 
@@ -117,7 +121,7 @@ class LiveCall:
     async def send(
         self, emit: Callable[[Delta], None] = lambda delta: None, rest: Rest = lambda: None
     ) -> Reply | ProviderFailure:
-        request, model = self._request, self._request.model
+        model = self._request.model
         labels, started = {"provider": model.provider}, time.monotonic()
 
         def take(delta: Delta) -> None:
@@ -137,11 +141,11 @@ class LiveCall:
             provider = self._caller.runtime.provider(model.provider)
             try:
                 await self._refuse_if_too_long(provider)
-                self.result = await provider.call(request, take, rest)
+                self.result = await self._call(provider, take, rest)
                 await self._void_if_truncated(provider, self.result)
             except ProviderFailure as failure:
                 self.result = failure
-                _hide_operator_details(provider, failure)
+                _hide_operator_details(provider, model, failure)
                 telemetry.fail(span, failure.kind)
             if span.is_recording():
                 self._describe()
@@ -154,6 +158,25 @@ class LiveCall:
                 if count := getattr(report.usage, meter):
                     telemetry.tokens.add(count, labels | {"meter": meter})
         return self.result
+
+    async def _call(self, provider: Provider, emit: Callable[[Delta], None], rest: Rest) -> Reply:
+        request = self._request
+        if not request.model.has_customer_key:
+            return await provider.call(request, emit, rest)
+        try:
+            if not provider.config.takes_customer_keys:
+                raise Unusable("the provider no longer takes one")
+            key = await self._caller.vault.provider_key(request.account_id, request.model.provider)
+        except (Unusable, Outage) as error:
+            kind = FailureClass.TRANSIENT if isinstance(error, Outage) else FailureClass.CREDENTIALS
+            problem = f"the account's own key cannot be used: {error}"
+            raise ProviderFailure(kind, problem, refused=True) from None
+        try:
+            return await provider.call(request, emit, rest, key.value)
+        except ProviderFailure as failure:
+            failure.message, failure.code = key.secrets.hide([failure.message, failure.code])
+            failure.args = (failure.message,)
+            raise
 
     async def _refuse_if_too_long(self, provider: Provider) -> None:
         """Give the error that a provider which truncates silently would not."""

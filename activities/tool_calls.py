@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,16 +17,19 @@ from ..contracts.history import Call, Text, ToolOutput
 from ..contracts.ids import new_id
 from ..contracts.progress import PendingCall
 from ..contracts.text import byte_size, well_formed
+from ..credentials.vault import Credential, Lacking, Unusable
 from ..isolation import helpers
+from ..isolation.secrecy import kept_out_of_logs
 from ..process.runtime import Runtime
 from ..rules import tools as rules
 from ..rules.schemas import is_quick_to_check, parse_json, text_violation, violation
 from ..rules.sizes import tool_output_bytes
-from ..tools.context import ToolContext, ToolError
+from ..tools.context import CredentialRefused, ToolContext, ToolError
 from ..tools.hook_runner import Verdicts, turn_info
 from ..tools.hooks import TurnInfo
 from ..tools.tool import ExternalTool, InternalTool, OutcomeUnknown, Result, Tool, is_own_fault
 from ..tools.toolbox import Toolbox
+from ..turns import credentials
 from ..turns.actions import open_action
 from ..turns.claimed import ClaimedTurn
 from ..turns.drafts import TurnDraft
@@ -124,7 +128,25 @@ class ToolRunner:
         with self._span(call):
             await self.turn.write("built-in tool", apply, verdicts.apply)
 
+    async def ask_for(self, lacking: Sequence[Lacking], call: Call | None = None) -> None:
+        """Make the call wait for these credentials, or else the whole turn."""
+        title, seconds = self.toolbox.keychain.title, self.runtime.config.turns.action_seconds
+
+        def ask(turn: TurnDraft) -> None:
+            # Every turn takes their locks in one order.
+            for each in sorted(lacking, key=lambda each: each.slot):
+                credentials.ask(turn, each, title(each.slot.name), seconds, call)
+
+        await self.turn.write("credential", ask)
+
     async def _run(self, tool: ExternalTool, call: Call, verdicts: Verdicts) -> None:
+        try:
+            credential = await self.toolbox.credential_for(tool)
+        except Lacking as lacking:
+            return await self.ask_for([lacking], call)
+        except Unusable as error:
+            return await self._refuse(call, f"This call did not run, because {error}.", verdicts)
+
         def start(turn: TurnDraft) -> None:
             mark(turn, call.id, "started")
             if tool.server:
@@ -134,9 +156,14 @@ class ToolRunner:
         await self.turn.write("tool start", start)
         try:
             with self._span(call) as span:
-                result = await self._invoke(tool, call)
+                result = await self._invoke_with(credential, tool, call)
                 if result.is_error:
                     telemetry.fail(span, "tool_error")
+        except CredentialRefused:
+            # The call is taken up again, with a refreshed token or to wait for a new credential.
+            return await self.turn.write(
+                "tool start", partial(mark, call_id=call.id, state="approved")
+            )
         except OutcomeUnknown as error:
             if not tool.rules.idempotent:
                 return await self._finish_unknown(call, f"{error} {rules.OUTCOME_UNKNOWN}")
@@ -152,18 +179,35 @@ class ToolRunner:
         finish = partial(finish_call, call_id=call.id, result=parts, is_error=result.is_error)
         return await self.turn.write("tool result", finish, verdicts.apply)
 
-    async def _invoke(self, tool: ExternalTool, call: Call) -> Result:
+    async def _invoke_with(
+        self, credential: Credential | None, tool: ExternalTool, call: Call
+    ) -> Result:
+        if not credential:
+            return await self._invoke(tool, call, None)
+        try:
+            with kept_out_of_logs(credential.secrets):
+                result = await self._invoke(tool, call, credential)
+        except CredentialRefused:
+            self.toolbox.keychain.note_refusal(credential)
+            raise
+        self.toolbox.keychain.note_success(credential)
+        return result.without(credential.secrets)
+
+    async def _invoke(
+        self, tool: ExternalTool, call: Call, credential: Credential | None
+    ) -> Result:
         info = self._info
         who = (info.account_id, info.session_id, info.turn_id, info.workspace, info.user)
+        context = ToolContext(call.id, *who, self.turn.progress.inbox.has_other_user)
         try:
             async with asyncio.timeout(tool.rules.timeout_seconds) as scope:
-                result = await tool.run(call, ToolContext(call.id, *who))
+                result = await tool.run(call, context, credential)
         except OutcomeUnknown:
             raise
         except ToolError as error:
             return _error(str(error))
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if not is_own_fault(error):
+            if not is_own_fault(error) or (credential and isinstance(error, CredentialRefused)):
                 raise
             if scope.expired():
                 raise OutcomeUnknown(

@@ -9,7 +9,7 @@ from ..db.queries import feed, reconciling
 from ..db.queries.sinks import sink_status
 from ..isolation.background import Background
 from ..process.node import Node
-from ..turns import erasure, responses
+from ..turns import credentials, erasure, responses
 from . import reconciler
 from .liveness import Liveness
 from .sinks import Sink
@@ -35,6 +35,7 @@ class Upkeep:
         repeat("reconcile", partial(reconciler.check_workflows, node), 1)
         repeat("settle lapsed holds", self._settle_lapsed_holds, self._timeout / 2)
         repeat("end lapsed claims", partial(reconciler.end_lapsed_claims, node), 1)
+        repeat("announce credentials", partial(credentials.announce, node.writer), 1)
         repeat("erase users", partial(erasure.run_due, node.writer, node.bucket), 1)
         repeat("delete unstored responses", self._delete_unstored, 1)
         repeat("serve sinks", self._serve_sinks, 1)
@@ -42,6 +43,8 @@ class Upkeep:
 
     async def stop(self) -> None:
         await self._loops.close()
+        if refresher := self._node.vault.refresher:
+            await refresher.finish()
         await self._liveness.stop()
 
     async def _settle_lapsed_holds(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 import signal
 import sys
 import threading
@@ -27,6 +28,7 @@ class Setup:
     instructions: str
     tools: list[str]
     agent_name: str = ""
+    user: str = ""
 
 
 class _Keyboard:
@@ -78,6 +80,7 @@ class _Conversation:
         self._is_quiet = is_quiet
         self._interrupted = asyncio.Event()
         self._is_following = False
+        self._user = ""
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._interrupt)
 
     def _interrupt(self) -> None:
@@ -87,15 +90,20 @@ class _Conversation:
             sys.exit(130)
 
     async def open(self, setup: Setup) -> AsyncSession:
-        client = self._client
+        client, self._user = self._client, setup.user
         named = {
             name: getattr(setup, name) for name in ("model", "instructions", "tools", "agent_name")
         }
         given = {name: value for name, value in named.items() if value}
-        session_id = setup.session_id or (await client.create_session(**given)).id
+        session_id = setup.session_id or (await client.create_session(user=setup.user, **given)).id
         if setup.session_id and given:
             await client.session(session_id).update(**given)
-        session = client.session(session_id, on_approval=self._approve, on_question=self._answer)
+        session = client.session(
+            session_id,
+            on_approval=self._approve,
+            on_question=self._answer,
+            on_credential=self._connect,
+        )
         await session.get()
         client.retry_seconds = _PATIENCE_SECONDS
         return session
@@ -108,6 +116,11 @@ class _Conversation:
         return pb.Approval(
             approved=is_approved, reason="" if is_approved else "declined in the terminal"
         )
+
+    async def _connect(self, action: pb.Action) -> None:
+        whose = ["--user", action.credential_user] if action.credential_user else []
+        command = shlex.join(["turngate", "credentials", "put", action.credential_name, *whose])
+        self.printer.remark(f"{action.prompt} In another shell: {command}", "yellow")
 
     async def _answer(self, action: pb.Action) -> str:
         choices = list(action.choices)
@@ -159,7 +172,7 @@ class _Conversation:
             while sys.stdin.isatty() and (line := await self.keyboard.read()) is not None:
                 if line:
                     is_steered = True
-                    await self._try(session.start(line, if_busy=pb.IF_BUSY_STEER))
+                    await self._try(session.start(line, user=self._user, if_busy=pb.IF_BUSY_STEER))
 
         steering = asyncio.create_task(steer())
         try:
@@ -202,7 +215,7 @@ class _Conversation:
             self.printer.prompt("> ")
             if (line := await self.keyboard.read()) is None:
                 break
-            if line and (run := await self._try(session.start(line))):
+            if line and (run := await self._try(session.start(line, user=self._user))):
                 await self.follow_and_steer(session, run)
         self.printer.remark(f"\nGo on later with: turngate chat --session {session.id}")
 
@@ -211,7 +224,7 @@ def run(setup: Setup, prompt: str, as_json: bool) -> int:
     async def one_turn(client: AsyncClient) -> pb.Turn:
         conversation = _Conversation(client, is_quiet=as_json)
         session = await conversation.open(setup)
-        return await conversation.follow(await session.start(prompt))
+        return await conversation.follow(await session.start(prompt, user=setup.user))
 
     turn = with_client(one_turn, "TURNGATE_API_KEY")
     if as_json:

@@ -60,7 +60,8 @@ def _overview(timeline: Timeline) -> Iterator[str]:
     for action in turn.pending_actions:
         kind = word(pb.ActionKind.Name(action.kind), "ACTION_KIND_")
         until = action.expire_time.ToJsonString()
-        yield f"\npending: {action.id}, {kind} for {action.call.name}, until {until}"
+        subject = action.credential_name or action.call.name
+        yield f"\npending: {action.id}, {kind} for {subject}, until {until}"
     if turn.state == pb.TURN_STATE_QUEUED:
         yield f"\nfor what is ahead of it: turngate turns --session {turn.session_id}"
     cost = sum(event.usage_recorded.cost_micros for event in timeline.records)

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ..contracts.errors import Outage, Refusal, SetupError
-from . import billing_commands, session_commands
+from . import billing_commands, credential_commands, session_commands
 from .session_commands import AgentName, Instructions, Model, Tools
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 ConfigFile = Annotated[Path | None, typer.Option("--config", help="The TOML file.")]
 SessionId = Annotated[str, typer.Option("--session", help="Go on with this session.")]
+User = Annotated[str, typer.Option(help="Whose turns they are, for notes, credentials and limits.")]
 TurnId = Annotated[str, typer.Argument(help="A turn's id, or its workflow's.")]
 
 
@@ -85,12 +86,13 @@ def run(
     tool: Tools = None,
     instructions: Instructions = "",
     agent: AgentName = "",
+    user: User = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print only the ended turn.")] = False,
 ) -> None:
     """Run one turn and stream its answer. Exits 1 unless it completes."""
     from . import conversation
 
-    setup = conversation.Setup(session, model, instructions, tool or [], agent)
+    setup = conversation.Setup(session, model, instructions, tool or [], agent, user)
     raise typer.Exit(
         conversation.run(setup, sys.stdin.read() if prompt == "-" else prompt, as_json)
     )
@@ -103,11 +105,12 @@ def chat(
     tool: Tools = None,
     instructions: Instructions = "",
     agent: AgentName = "",
+    user: User = "",
 ) -> None:
     """Talk to an agent. Typing during a turn steers it, Ctrl-C cancels it, and Ctrl-D leaves."""
     from . import conversation
 
-    conversation.chat(conversation.Setup(session, model, instructions, tool or [], agent))
+    conversation.chat(conversation.Setup(session, model, instructions, tool or [], agent, user))
 
 
 @app.command()
@@ -186,7 +189,9 @@ def doctor(
 
 
 app.command()(billing_commands.usage)
-for name, group in (session_commands.GROUPS | billing_commands.GROUPS).items():
+for name, group in (
+    session_commands.GROUPS | credential_commands.GROUPS | billing_commands.GROUPS
+).items():
     app.add_typer(group, name=name)
 
 

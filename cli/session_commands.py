@@ -189,7 +189,7 @@ def delete_agent(name: Name) -> None:
 
 @users.command()
 def erase(user: Annotated[str, typer.Argument(metavar="USER")]) -> None:
-    """Remove every session that the user owns or has spoken in, and their notes. Waits until done."""
+    """Remove every session that the user owns or has spoken in, and all else of theirs. Waits for that."""
     from . import session_calls
 
     session_calls.erase_user(user)

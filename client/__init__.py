@@ -2,9 +2,10 @@
 
 from ..contracts import pb
 from ..contracts.history import File, Image
+from ..contracts.tool_context import ToolContext
 from .aio import AsyncClient, AsyncRun, AsyncSession
 from .connection import TurngateError
-from .handlers import idempotent
+from .handlers import caller_tool, idempotent
 from .sync import Client, Run, Session
 from .updates import TurnFailed, Update
 
@@ -17,9 +18,11 @@ __all__ = [
     "Image",
     "Run",
     "Session",
+    "ToolContext",
     "TurnFailed",
     "TurngateError",
     "Update",
+    "caller_tool",
     "idempotent",
     "pb",
 ]

@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import AsyncExitStack, aclosing, nullcontext
 from typing import Self, TypeVar, Unpack
 
 import grpc
@@ -11,9 +11,9 @@ from pydantic import BaseModel
 
 from ..contracts import pb
 from ..contracts.messages import FINAL_STATES
-from .claims import claimed
+from .claims import claimed, resolve
 from .connection import TurngateError
-from .handlers import Handlers
+from .handlers import Function, Handlers
 from .options import (
     AGENT_FIELDS,
     AgentOptions,
@@ -32,10 +32,11 @@ from .options import (
     parts_of,
 )
 from .resources import Resources
+from .signals import on_signals
+from .tool_worker import ToolWorker
 from .updates import Transcript, TurnFailed, Update
 
 Output = TypeVar("Output", bound=BaseModel)
-_REFUSED_CONTENT = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)
 # Someone else has claimed or answered the action, or it has expired or been closed.
 _SOMEONE_ELSES = (
     grpc.StatusCode.ABORTED,
@@ -64,6 +65,23 @@ class AsyncClient(Resources):
         """A session that exists already."""
         check(options, HandlerOptions)
         return AsyncSession(self, session_id, handlers_of(options))
+
+    async def serve(
+        self,
+        functions: Sequence[Function],
+        *,
+        concurrency: int = 16,
+        lease_seconds: float = 30,
+        stop: asyncio.Event | None = None,
+    ) -> None:
+        """Run these caller's tools for all of the account's sessions, `concurrency` calls at a time.
+
+        Once `stop` is set, or without one on SIGTERM or SIGINT, it finishes its calls and returns.
+        """
+        worker = ToolWorker(self, functions, concurrency, lease_seconds)
+        own, loop = asyncio.Event(), asyncio.get_running_loop()
+        with nullcontext() if stop else on_signals(lambda: loop.call_soon_threadsafe(own.set)):
+            await worker.run(stop or own)
 
 
 class AsyncSession:
@@ -266,23 +284,11 @@ class AsyncRun:
                 request = await handlers.answer(action)
                 self._handled.add(action.id)
                 if request:
-                    await self._resolve(request)
+                    await resolve(self._client, request)
         except TurngateError as error:
             # If another's claim on an idempotent call lapses, an event brings us back here.
             if error.code not in _SOMEONE_ELSES:
                 raise
-
-    async def _resolve(self, request: pb.ResolveActionRequest) -> None:
-        """A function has run by now, so an image or a file that is refused must not cost its whole result."""
-        try:
-            await self._client.call(self._client.turns.ResolveAction, request)
-        except TurngateError as error:
-            blobs = [part for part in request.tool_result.content if part.HasField("blob")]
-            if not blobs or error.code not in _REFUSED_CONTENT:
-                raise
-            for part in blobs:
-                part.text = f"[{'A file' if part.blob.name else 'An image'} is not shown: {error}]"
-            await self._client.call(self._client.turns.ResolveAction, request)
 
     async def wait(self) -> pb.Turn:
         """Follow the turn to its end, whatever that is."""

@@ -1,24 +1,42 @@
-"""Claiming an action, so that of all who follow a turn only one runs its function."""
+"""Claiming an action, so that only one process runs its function, and giving the result."""
 
 import asyncio
 import os
 import socket
 import uuid
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+import grpc
 
 from ..contracts import pb
 from .connection import Connection, TurngateError
 
 _RENEWALS_PER_LEASE = 3
+_REFUSED_CONTENT = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)
+
+
+def new_claimant() -> str:
+    """A new name each time: a second run under the same one would count as a renewal."""
+    return f"{os.getpid()}@{socket.gethostname()[:100]}/{uuid.uuid4().hex}"
 
 
 @asynccontextmanager
 async def claimed(client: Connection, action: pb.Action, seconds: float) -> AsyncIterator[None]:
     """Holds the claim during the block. Raises TurngateError if it cannot be had."""
-    # A new name each time: a second run under the same one would count as a renewal.
-    claimant = f"{os.getpid()}@{socket.gethostname()[:100]}/{uuid.uuid4().hex}"
-    request = pb.ClaimActionRequest(action_id=action.id, claimant=claimant, lease_seconds=seconds)
+    request = pb.ClaimActionRequest(
+        action_id=action.id, claimant=new_claimant(), lease_seconds=seconds
+    )
+    held = (await client.call(client.turns.ClaimAction, request)).action
+    with renewing(client, held, seconds):
+        yield
+
+
+@contextmanager
+def renewing(client: Connection, held: pb.Action, seconds: float) -> Iterator[None]:
+    request = pb.ClaimActionRequest(
+        action_id=held.id, claimant=held.claimant, lease_seconds=seconds
+    )
 
     async def renew() -> None:
         while True:
@@ -27,9 +45,21 @@ async def claimed(client: Connection, action: pb.Action, seconds: float) -> Asyn
             with suppress(TurngateError):
                 await client.call(client.turns.ClaimAction, request)
 
-    await client.call(client.turns.ClaimAction, request)
-    renewing = asyncio.create_task(renew())
+    task = asyncio.create_task(renew())
     try:
         yield
     finally:
-        renewing.cancel()
+        task.cancel()
+
+
+async def resolve(client: Connection, request: pb.ResolveActionRequest) -> None:
+    """A function has run by now, so an image or a file that is refused must not cost its whole result."""
+    try:
+        await client.call(client.turns.ResolveAction, request)
+    except TurngateError as error:
+        blobs = [part for part in request.tool_result.content if part.HasField("blob")]
+        if not blobs or error.code not in _REFUSED_CONTENT:
+            raise
+        for part in blobs:
+            part.text = f"[{'A file' if part.blob.name else 'An image'} is not shown: {error}]"
+        await client.call(client.turns.ResolveAction, request)

@@ -50,9 +50,11 @@ _LARGEST_PAGE = 500
 class TurngateError(Exception):
     """A call was refused, or could not be made in time. `code` is its gRPC status."""
 
-    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+    def __init__(self, code: grpc.StatusCode, message: str, *, may_pass: bool = False) -> None:
         super().__init__(message)
         self.code = code
+        # The same call may succeed later. It has been retried for `retry_seconds` already.
+        self.may_pass = may_pass
 
 
 def _credentials_from_env() -> grpc.ChannelCredentials | None:
@@ -203,11 +205,12 @@ class _Patience:
         """Wait before the next try, or raise."""
         code, details = error.code(), error.details() or ""
         self._deadline = self._deadline or time.monotonic() + self._seconds
-        if not (code in _PASSING or _is_throttled(error)) or time.monotonic() >= self._deadline:
+        may_pass = code in _PASSING or _is_throttled(error)
+        if not may_pass or time.monotonic() >= self._deadline:
             if details.startswith(
                 ("failed to connect", "connections to all", "errors resolving", "DNS")
             ):
                 details = f"cannot reach Turngate at {self._address}: {details.rpartition(': ')[2]}"
-            raise TurngateError(code, details) from None
+            raise TurngateError(code, details, may_pass=may_pass) from None
         await asyncio.sleep(backoff(0.05, self._failures, random.random(), longest=2))
         self._failures += 1

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
@@ -11,12 +12,14 @@ from ..contracts import limits, pb
 from ..contracts.history import Text
 from ..contracts.messages import new_part
 from ..contracts.text import one_line
+from ..contracts.tool_context import ToolContext
 from ..isolation.functions import run_function
 from ..rules.signatures import Signature, name_of
 
 Function = Callable[..., Any]
 Decision = bool | pb.Approval
 OnApproval = Callable[[pb.Action], Decision | Awaitable[Decision]]
+OnCredential = Callable[[pb.Action], object]
 OnQuestion = Callable[[pb.Action], str | Awaitable[str]]
 
 
@@ -36,13 +39,21 @@ def idempotent(function: Function) -> Function:
     return _Idempotent(function)
 
 
-def caller_tool(function: Function) -> pb.CallerTool:
+def caller_tool(
+    function: Function,
+    *,
+    policy: pb.ToolPolicy.ValueType = pb.TOOL_POLICY_UNSPECIFIED,
+    timeout_seconds: float = 0,
+) -> pb.CallerTool:
+    """The function as an agent declares it, for a tool worker to run."""
     signature = _signature(function)
     return pb.CallerTool(
         name=name_of(function),
         description=signature.description,
         parameters_json=json.dumps(signature.parameters),
         idempotent=isinstance(function, _Idempotent),
+        policy=policy,
+        timeout_seconds=timeout_seconds,
     )
 
 
@@ -60,16 +71,20 @@ class Handlers:
         functions: Sequence[Function] = (),
         on_approval: OnApproval | None = None,
         on_question: OnQuestion | None = None,
+        on_credential: OnCredential | None = None,
         lease_seconds: float = 30,
+        threads: Executor | None = None,
     ) -> None:
         """Raises TypeError for a function that cannot be a tool."""
         self._signatures = {name_of(function): _signature(function) for function in functions}
         self.on_approval = on_approval
         self.on_question = on_question
+        self.on_credential = on_credential
         self.lease_seconds = lease_seconds
+        self._threads = threads
 
     def __bool__(self) -> bool:
-        return bool(self._signatures or self.on_approval or self.on_question)
+        return bool(self._signatures or self.on_approval or self.on_question or self.on_credential)
 
     def runs(self, action: pb.Action) -> bool:
         """Whether the action is a call of one of the functions."""
@@ -80,7 +95,7 @@ class Handlers:
         request = pb.ResolveActionRequest(action_id=action.id)
         if self.runs(action):
             request.tool_result.CopyFrom(
-                await _run(self._signatures[action.call.name], action.call)
+                await _run(self._signatures[action.call.name], action, self._threads)
             )
         elif action.kind == pb.ACTION_KIND_APPROVAL and self.on_approval:
             decision = await _call(self.on_approval, action)
@@ -90,14 +105,20 @@ class Handlers:
             )
         elif action.kind == pb.ACTION_KIND_QUESTION and self.on_question:
             request.answer = await _call(self.on_question, action)
+        elif action.kind == pb.ACTION_KIND_CREDENTIAL and self.on_credential:
+            if await _call(self.on_credential, action) is not False:
+                return None
+            request.approval.SetInParent()
         else:
             return None
         return request
 
 
-async def _run(signature: Signature, call: pb.ToolCall) -> pb.ToolResult:
+async def _run(signature: Signature, action: pb.Action, threads: Executor | None) -> pb.ToolResult:
+    who = (action.account_id, action.session_id, action.turn_id, action.workspace, action.user)
+    context = ToolContext(action.call.id, *who, action.has_other_user)
     try:
-        content = await run_function(signature.bind(call.arguments_json))
+        content = await run_function(signature.bind(action.call.arguments_json, context), threads)
     except Exception as error:
         problem = one_line(f"{type(error).__name__}: {error}", 2000)
         return pb.ToolResult(content=[pb.Part(text=problem)], is_error=True)

@@ -7,7 +7,7 @@ from ..contracts import pb
 from ..contracts.history import File, Image, Text
 from ..contracts.messages import new_part
 from ..contracts.text import well_formed
-from .handlers import Function, Handlers, OnApproval, OnQuestion, caller_tool
+from .handlers import Function, Handlers, OnApproval, OnCredential, OnQuestion, caller_tool
 
 Input = str | Sequence[str | Image | File | pb.Part]
 
@@ -17,6 +17,8 @@ class HandlerOptions(TypedDict, total=False):
     functions: Sequence[Function]
     on_approval: OnApproval
     on_question: OnQuestion
+    # Told of a credential that the turn waits for. False declines it, and anything else waits on.
+    on_credential: OnCredential
     # How long after this process dies in a function the turn goes on without it. The default is 30.
     lease_seconds: float
 

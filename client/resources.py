@@ -67,6 +67,26 @@ class Resources(Connection):
             self.turns.DeleteNote, pb.DeleteNoteRequest(workspace=workspace, user=user, name=name)
         )
 
+    async def put_credential(
+        self, name: str, secret: str | None = None, *, user: str = "", oauth: pb.OAuth | None = None
+    ) -> pb.Credential:
+        """For a configured MCP server, tool or provider. Without a user, it is the account's."""
+        if (secret is None) == (oauth is None):
+            raise TypeError("give either `secret` or `oauth`")
+        request = pb.PutCredentialRequest(name=name, user=user, oauth=oauth)
+        if secret is not None:
+            request.secret = secret
+        return (await self.call(self.turns.PutCredential, request)).credential
+
+    async def list_credentials(self, *, user: str = "") -> list[pb.Credential]:
+        request = pb.ListCredentialsRequest(user=user)
+        return await self.list_all(self.turns.ListCredentials, request, "credentials")
+
+    async def delete_credential(self, name: str, *, user: str = "") -> None:
+        await self.call(
+            self.turns.DeleteCredential, pb.DeleteCredentialRequest(name=name, user=user)
+        )
+
     async def erase_user(self, user: str) -> pb.Erasure:
         """If it is not `done` yet, workers finish it, and `get_erasure` says when they have."""
         return (await self.call(self.turns.EraseUser, pb.EraseUserRequest(user=user))).erasure

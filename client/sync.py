@@ -3,7 +3,8 @@
 import asyncio
 import functools
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
+from contextlib import nullcontext
 from typing import ParamSpec, Self, TypeVar, Unpack
 
 import grpc
@@ -11,7 +12,9 @@ import grpc
 from ..contracts import pb
 from .aio import AsyncClient, AsyncRun, AsyncSession, Output
 from .connection import Request, Response
+from .handlers import Function
 from .options import ForkOptions, HandlerOptions, Input, RedoOptions, SessionOptions, TurnOptions
+from .signals import on_signals
 from .updates import Update
 
 T = TypeVar("T")
@@ -84,6 +87,9 @@ class Client:
         self.list_notes = _blocking(client.list_notes)
         self.put_note = _blocking(client.put_note)
         self.delete_note = _blocking(client.delete_note)
+        self.put_credential = _blocking(client.put_credential)
+        self.list_credentials = _blocking(client.list_credentials)
+        self.delete_credential = _blocking(client.delete_credential)
         self.erase_user = _blocking(client.erase_user)
         self.get_erasure = _blocking(client.get_erasure)
 
@@ -116,6 +122,38 @@ class Client:
 
     def session(self, session_id: str, **options: Unpack[HandlerOptions]) -> "Session":
         return Session(self._client.session(session_id, **options))
+
+    def serve(
+        self,
+        functions: Sequence[Function],
+        *,
+        concurrency: int = 16,
+        lease_seconds: float = 30,
+        stop: threading.Event | None = None,
+    ) -> None:
+        """Run these caller's tools for all of the account's sessions, `concurrency` calls at a time.
+
+        Once `stop` is set, or without one on SIGTERM or SIGINT, it finishes its calls and returns.
+        """
+        told, stopping = stop or threading.Event(), asyncio.Event()
+
+        async def watch() -> None:
+            # A thread that waited for the event could not be ended if the worker is refused.
+            while not told.is_set():
+                await asyncio.sleep(0.05)
+            stopping.set()
+
+        async def serve() -> None:
+            watching = asyncio.create_task(watch())
+            try:
+                await self._client.serve(
+                    functions, concurrency=concurrency, lease_seconds=lease_seconds, stop=stopping
+                )
+            finally:
+                watching.cancel()
+
+        with nullcontext() if stop else on_signals(told.set):
+            _loop().run(serve())
 
 
 class Session:

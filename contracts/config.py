@@ -62,6 +62,8 @@ class ProviderConfig(Section):
     """One or more variables, each holding a key."""
     api_key_file: Names = []
     """One or more files with a key on each line, read again when they change."""
+    customer_keys: bool | None = None
+    """Whether accounts may bring their own keys. By default they may, if the provider has a key."""
     api_key_header: str | None = None
     """Send the bare key in this header (Azure: `api-key`) instead of the protocol's own."""
     headers: dict[str, str] = {}
@@ -100,6 +102,12 @@ class ProviderConfig(Section):
     """The bytes of all images and PDFs in one request."""
     pdf_max_pages: PositiveInt = 100
     """The pages of all PDFs in one request. A PDF that does not fit is sent as its text."""
+
+    @property
+    def takes_customer_keys(self) -> bool:
+        """A server that wants no key would take any, and its calls would be free."""
+        has_key = bool(self.api_key_env or self.api_key_file)
+        return has_key if self.customer_keys is None else self.customer_keys
 
 
 class PriceConfig(Section):
@@ -203,9 +211,32 @@ class ToolRules(Section):
     """Shown in events."""
 
 
+_OF_CREDENTIAL = {
+    "token_url",
+    "client_id",
+    "client_secret_env",
+    "credential_header",
+    "credential_env",
+}
+
+
 class ToolSource(ToolRules):
     restricted: bool = False
     """Only accounts whose access names it may use it."""
+    credential: Literal["user", "account"] | None = None
+    """Whose [credential](../tools.md#credentials) it is given."""
+    token_url: Url | None = None
+    """Where OAuth tokens are refreshed. By default, where an HTTP server's own metadata says."""
+    client_id: str | None = None
+    """The OAuth client, for tokens that are put without one."""
+    client_secret_env: str | None = None
+    """The variable that holds that client's secret."""
+
+    @model_validator(mode="after")
+    def _has_credential_to_configure(self) -> Self:
+        for name in sorted(self.model_fields_set & _OF_CREDENTIAL) if not self.credential else ():
+            raise ValueError(f"`{name}` needs `credential`")
+        return self
 
 
 class PythonToolConfig(ToolSource):
@@ -226,6 +257,10 @@ class McpConfig(ToolSource):
     """For an HTTP server."""
     bearer_token_env: str | None = None
     """The variable that holds an HTTP server's token."""
+    credential_header: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = None
+    """An HTTP server gets the bare credential in this header, and not as a bearer token."""
+    credential_env: Annotated[str, Field(pattern=r"^\w+$")] = "TURNGATE_CREDENTIAL"
+    """A stdio server gets the credential in this variable."""
     serial: bool = False
     """Run a step's calls to this server one at a time, in order."""
     connect_seconds: Seconds = 60
@@ -241,6 +276,8 @@ class McpConfig(ToolSource):
     def _has_one_address(self) -> Self:
         if bool(self.command) == bool(self.url):
             raise ValueError("set either `command` or `url`")
+        if self.credential and self.bearer_token_env and not self.credential_header:
+            raise ValueError("beside `bearer_token_env`, `credential` needs a `credential_header`")
         return self
 
 
@@ -362,6 +399,18 @@ class Config(Section):
         """Where the file's relative paths and modules are."""
         return self._folder
 
+    def credential_source(self, name: str) -> ToolSource | None:
+        """The tool or MCP server of this name, if it takes a credential."""
+        sources = (self.tools.get(name), self.mcp.get(name))
+        return next((source for source in sources if source and source.credential), None)
+
+    @model_validator(mode="after")
+    def _gives_a_credential_one_place(self) -> Self:
+        for name in filter(self.credential_source, [*self.tools, *self.mcp]):
+            if (name in self.tools) + (name in self.mcp) + (name in self.providers) > 1:
+                raise ValueError(f"{name!r} takes a credential, so nothing else may have its name")
+        return self
+
 
 def first_problem(error: ValidationError) -> str:
     """One line about a validation error, without the value, which may be a secret."""
@@ -370,7 +419,8 @@ def first_problem(error: ValidationError) -> str:
     problem = min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
     why = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
     more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
-    return f"{'.'.join(map(str, problem['loc']))}: {why.removeprefix('Value error, ')}{more}"
+    where = f"{'.'.join(map(str, problem['loc']))}: " if problem["loc"] else ""
+    return f"{where}{why.removeprefix('Value error, ')}{more}"
 
 
 def load_config(path: Path | None) -> Config:

@@ -44,6 +44,8 @@ class Model:
     profile: OpenModelProfile | None = None
     template: ChatTemplate | None = None
     pdfs: bool = False
+    # It is called with the account's own key for its provider, and never with the operator's.
+    has_customer_key: bool = False
 
     @property
     def origin(self) -> str:

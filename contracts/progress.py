@@ -35,7 +35,8 @@ class Inbox:
     pending: Annotated[tuple[PendingInput, ...], Field(alias="inbox")] = ()
     # The last tool call was `sleep`, after which input of the priority `later` is taken too.
     just_slept: bool = False
-    # Someone other than the turn's user has steered it, so that user's notes are closed to it.
+    # Someone other than the turn's user has steered it, so that user's notes and credentials are
+    # closed to it.
     has_other_user: bool = False
     # The attempt's worker has `before_turn` hooks, so only checked input may be taken.
     is_screened: bool = False
@@ -70,6 +71,15 @@ class Tools:
     unknown_calls: tuple[str, ...] = ()
     # The digest of the call that failed last, and how often in a row.
     failing: tuple[str, int] = ("", 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Credentials:
+    # The actions that ask for MCP servers' credentials, with their deadlines. No tool or model
+    # runs meanwhile. An action for a single call's credential is in that call's state.
+    asked: Mapping[str, datetime] = field(default_factory=dict)
+    # By name: those that the turn goes on without, and why.
+    declined: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,12 +192,16 @@ class Needs:
     live_answer: Literal["", "text", "json"] = ""
     # If an action expires, its caller has gone, and would not see another model call.
     ends_if_unanswered: bool = False
+    # The caller speaks the Responses API. It runs functions without claiming them, so no tool
+    # worker may take one, and it cannot be asked for a credential.
+    is_response: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Progress:
     inbox: Inbox = Inbox()
     tools: Tools = Tools()
+    credentials: Credentials = field(default_factory=Credentials)
     steps: Steps = Steps()
     compacting: Compacting = Compacting()
     admission: Admission = Admission()

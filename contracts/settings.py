@@ -28,6 +28,8 @@ class Settings(BaseSettings):
     """The admin key, of 16 characters or more. The API does not start without it."""
     previous_admin_key: SecretStr | None = None
     """A second admin key that the API accepts, while clients change over to the first."""
+    secret_keys: SecretStr | None = None
+    """The [keys that encrypt credentials](../operations.md#secret-keys), newest first."""
     tls_cert_file: FilePath | None = None
     """The API's certificate chain. With its key, it turns TLS on."""
     tls_key_file: FilePath | None = None

@@ -266,8 +266,12 @@ actions = _table(
     *_required(Text, "state", "'open'"),
     *_optional(LargeBinary, "answer_digest"),
     *_required(Text, "claimant", "''"),
-    *_optional(Time, "claim_expire_time"),
-    *_optional(Text, "call_id"),
+    *_optional(Time, "claim_expire_time expire_time"),
+    *_optional(Text, "call_id topic poll_id"),
+    _index(
+        "actions_unclaimed", "account_id topic id", "state = 'open' AND claim_expire_time IS NULL"
+    ),
+    _index("actions_polled", "poll_id", "state = 'open' AND poll_id IS NOT NULL"),
     _index("actions_by_call", "call_id", "call_id IS NOT NULL"),
     CheckConstraint("state IN ('open', 'resolved', 'expired', 'closed')"),
     _index("actions_open", "root_turn_id", "state = 'open'"),
@@ -275,6 +279,19 @@ actions = _table(
     _index(
         "actions_claimed", "claim_expire_time", "state = 'open' AND claim_expire_time IS NOT NULL"
     ),
+)
+credentials = _table(
+    "credentials",
+    "account_id user_name name",
+    *_required(Text, "account_id user_name name id request_id kind"),
+    *_required(BigInteger, "version"),
+    *_required(LargeBinary, "sealed"),
+    *_required(Time, "create_time"),
+    *_required(Boolean, "is_revoked"),
+    *_optional(Text, "refresher_id"),
+    *_optional(Time, "expire_time refresh_time refresher_until wake_before"),
+    CheckConstraint("kind IN ('secret', 'oauth', 'provider_key')"),
+    _index("credentials_to_announce", "wake_before", "wake_before IS NOT NULL"),
 )
 responses = _table(
     "responses",

@@ -27,6 +27,7 @@ from ..providers.http import http_client
 from ..service.access import admin_keys
 from ..tools.mcp_connection import Connection
 from ..tools.tool import Unreachable
+from . import secret_keys
 from .model_trials import Trial
 
 # How a proxy says that it could not reach the host.
@@ -102,6 +103,8 @@ async def _provider(http: aiohttp.ClientSession, name: str, base_url: str) -> st
 
 
 async def _mcp(name: str, config: Config) -> str:
+    if whose := config.mcp[name].credential:
+        return f"it is not tried, because it needs each {whose}'s credential"
     server = Connection(name, config.mcp[name], "doctor", str(config.folder))
     try:
         return f"it lists {len(await server.list_tools())} tools"
@@ -150,7 +153,12 @@ async def diagnose(
     checks += [("configuration", configuration), ("admin key", partial(_admin_key, settings))]
     checks += [
         (n, partial(check, settings))
-        for n, check in (("Postgres", _postgres), ("Temporal", _temporal), ("S3", _s3))
+        for n, check in (
+            ("Postgres", _postgres),
+            ("Temporal", _temporal),
+            ("S3", _s3),
+            ("secret keys", secret_keys.check),
+        )
     ]
     is_well = True
     async with stack:

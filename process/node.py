@@ -17,6 +17,9 @@ from ..artifacts.store import Store
 from ..contracts.config import Config, load_config
 from ..contracts.errors import SetupError
 from ..contracts.settings import Settings
+from ..credentials.refreshing import Refresher
+from ..credentials.sealing import SecretKeys
+from ..credentials.vault import Vault
 from ..db.database import Database, open_database
 from ..dispatch import connection
 from ..dispatch.dispatcher import Dispatcher
@@ -51,6 +54,9 @@ class Node:
         self.writer = Writer(database, Dispatcher(database, self.workflows))
         self.deltas = DeltaWriter(database, settings.busy_streams)
         self.mcp = McpPool()
+        keys = SecretKeys(settings)
+        refresher = Refresher(database, keys, http, self.id) if http else None
+        self.vault = Vault(self.pool, keys, refresher)
         self.drain = Drain()
         self.api_port = self.http_port = 0
         self._reloading = asyncio.Lock()

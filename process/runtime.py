@@ -61,6 +61,9 @@ def load_runtime(
         load_sdk()
         for variable in filter(None, [*server.pass_env, server.bearer_token_env]):
             secret_from(variable, f"mcp.{name}")
+    for name, source in (config.tools | config.mcp).items():
+        if source.client_secret_env:
+            secret_from(source.client_secret_env, f"{name}.client_secret_env")
     for name, sink in config.sinks.items():
         signers_of(name, sink)
     hooks = Hooks(config.hooks, config.folder)

@@ -38,6 +38,13 @@ class EndWaits:
 
 
 @dataclass(frozen=True, slots=True)
+class EndAsking:
+    """Actions for MCP servers' credentials whose deadline has passed."""
+
+    action_ids: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
 class TakeInput:
     inputs: Sequence[PendingInput]
 
@@ -61,7 +68,7 @@ class CallModel:
 
 # Work needs the outside world. The other moves are made in the commit that leads to them.
 Work = CheckInput | RunTools | Compact | CallModel
-Move = Work | EndWaits | TakeInput | Wait | End
+Move = Work | EndWaits | EndAsking | TakeInput | Wait | End
 
 
 def next_move(progress: Progress, now: datetime) -> Move:
@@ -69,6 +76,8 @@ def next_move(progress: Progress, now: datetime) -> Move:
     calls = progress.tools.pending
     if progress.ending and progress.ending.state is not State.COMPLETED:
         return progress.ending
+    if progress.credentials.asked:
+        return _wait_for_credentials(progress, now)
     if runnable := [call for call in calls if call.state not in _WAITS]:
         return RunTools(runnable)
     # Before waits end, so that input which is refused wakes no sleep.
@@ -87,6 +96,17 @@ def next_move(progress: Progress, now: datetime) -> Move:
     if trigger := progress.compacting.trigger:
         return Compact(trigger)
     return progress.ending or CallModel()
+
+
+def _wait_for_credentials(progress: Progress, now: datetime) -> Move:
+    asked = progress.credentials.asked
+    if expired := [action_id for action_id, deadline in asked.items() if deadline <= now]:
+        return EndAsking(expired)
+    if late := [call for call in progress.tools.pending if call.deadline and call.deadline <= now]:
+        return EndWaits(late)
+    deadlines = [call.deadline for call in progress.tools.pending if call.deadline]
+    detail = f"{len(asked)} credential{'s' * (len(asked) > 1)} pending"
+    return Wait(WaitReason.ACTION, min([*asked.values(), *deadlines]), detail)
 
 
 def _takeable(progress: Progress) -> list[PendingInput]:

@@ -26,11 +26,10 @@ Function = Callable[..., Any]
 
 
 class Signature:
-    def __init__(self, function: Function, *, has_context: bool = False) -> None:
+    def __init__(self, function: Function) -> None:
         """Raises TypeError, with the reason, if the function cannot be a tool.
 
-        `has_context` says whether calls will have a ToolContext to pass. Either way, a parameter
-        of that type is not the model's to give.
+        A parameter of the type ToolContext is not the model's to give.
         """
         self._function = function
         self._declared = _open_parameters(function)
@@ -42,17 +41,12 @@ class Signature:
             if not _is_context(hint):
                 fields[parameter.name] = _with_default(hint, parameter.default)
                 _check_alias(parameter.name, fields[parameter.name])
-            elif not has_context and parameter.default is Parameter.empty:
-                raise TypeError(
-                    f"its parameter `{parameter.name}` is a ToolContext, which only the "
-                    "operator's tools are given"
-                )
         self._validator, self.parameters = _compile(fields)
 
-    def bind(self, arguments_json: str, context: ToolContext | None = None) -> partial[Any]:
+    def bind(self, arguments_json: str, context: ToolContext) -> partial[Any]:
         """The call, ready to be made. Raises pydantic's ValidationError."""
         given = self._validator.validate_json(arguments_json)
-        values = {p.name: given.get(p.name, context or p.default) for p in self._declared}
+        values = {p.name: given.get(p.name, context) for p in self._declared}
         positional = [values.pop(p.name) for p in self._declared if p.kind is p.POSITIONAL_ONLY]
         return partial(self._function, *positional, **values)
 

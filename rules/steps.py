@@ -183,6 +183,12 @@ def after_cut(progress: Progress, reason: str) -> Progress:
     return replace(progress, steps=ask_again(replace(progress.steps, nudged=True), guidance))
 
 
+def without_delegates_failure(result: str) -> str:
+    """A failure's message may name costs, or quote a provider."""
+    found = re.match(r"The delegate failed \(\w+\)", result)
+    return f"{found[0]}." if found else result
+
+
 def delegate_reply(ending: End, output: str) -> tuple[str, bool]:
     """What a parent's `delegate` call returns for a child's ending, and whether it is an error."""
     match ending.stop_reason:
@@ -191,8 +197,7 @@ def delegate_reply(ending: End, output: str) -> tuple[str, bool]:
         case StopReason.AWAITING_INPUT:
             return f"[The delegate awaits your input. Delegate to its name again.]\n{output}", False
         case None if ending.code:
-            # Its message may name costs or quote a provider, and a session token sees this result.
-            return f"The delegate failed ({ending.code}).", True
+            return f"The delegate failed ({ending.code}): {ending.message}", True
         case None:
             return f"The delegate was cancelled: {ending.message or 'no reason was given'}", True
     flag = f"[Fallback: the delegate gave no final answer ({ending.stop_reason})."

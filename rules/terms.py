@@ -1,7 +1,7 @@
 """The terms that a turn is accepted with."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from decimal import Decimal
 
 from ..contracts import pb
@@ -11,21 +11,34 @@ from ..contracts.turns import TurnTerms
 DEFAULT_MAX_STEPS = 100
 
 
-def marked_up(model: Model, markup_percent: Decimal) -> Model:
-    return replace(model, tariff=replace(model.tariff, markup_percent=markup_percent))
+@dataclass(frozen=True, slots=True)
+class Payer:
+    """What changes an account's calls from those in the configuration."""
+
+    markup_percent: Decimal
+    # The providers for which it has keys of its own.
+    own_providers: Collection[str] = ()
+
+    def version_of(self, model: Model) -> Model:
+        is_own = model.provider in self.own_providers
+        is_external = is_own or model.tariff.externally_billed
+        tariff = replace(
+            model.tariff, markup_percent=self.markup_percent, externally_billed=is_external
+        )
+        return replace(model, tariff=tariff, has_customer_key=is_own)
 
 
 def terms_for(
     agent: pb.Agent,
     find_model: Callable[[str], Model],
-    markup_percent: Decimal,
+    payer: Payer,
     output_schema_json: str = "",
     title_model: str | None = None,
 ) -> TurnTerms:
     """`title_model` is None if no title is wanted, and empty for the summary model."""
 
     def priced(name: str) -> Model:
-        return marked_up(find_model(name), markup_percent)
+        return payer.version_of(find_model(name))
 
     return TurnTerms(
         models=tuple(priced(name) for name in (agent.model, *agent.fallback_models)),
@@ -34,6 +47,6 @@ def terms_for(
         if title_model is None
         else priced(title_model or agent.summary_model or agent.model),
         max_steps=agent.max_steps or DEFAULT_MAX_STEPS,
-        markup_percent=markup_percent,
+        markup_percent=payer.markup_percent,
         output_schema_json=output_schema_json or agent.output_schema_json,
     )

@@ -55,6 +55,12 @@ def run_everything(path: Path | None, data_dir: Path, with_worker: bool) -> None
         env = stack.start(usual_ports=True) | {EMBEDDED: stack.embedded_addresses}
         admin_key = kept.get("TURNGATE_ADMIN_KEY") or f"tg_admin_{secrets.token_urlsafe(24)}"
         env["TURNGATE_ADMIN_KEY"] = given.require("admin_key") if given.admin_key else admin_key
+        secret_keys = kept.get("TURNGATE_SECRET_KEYS") or secrets.token_hex(32)
+        env["TURNGATE_SECRET_KEYS"] = (
+            given.require("secret_keys") if given.secret_keys else secret_keys
+        )
+        # Before anything can be encrypted under it.
+        write_env(data_dir / "keys", kept := kept | {"TURNGATE_SECRET_KEYS": secret_keys})
         if path:
             env["TURNGATE_CONFIG"] = str(path.resolve())
         listen = (
@@ -72,7 +78,8 @@ def run_everything(path: Path | None, data_dir: Path, with_worker: bool) -> None
             env["TURNGATE_HTTP_URL"] = f"{scheme}://{host or '127.0.0.1'}:{node.http_port}"
             env["TURNGATE_API_KEY"] = await _dev_key(node, kept.get("TURNGATE_API_KEY", ""))
             write_env(
-                data_dir / "keys", {k: env[k] for k in ("TURNGATE_ADMIN_KEY", "TURNGATE_API_KEY")}
+                data_dir / "keys",
+                kept | {k: env[k] for k in ("TURNGATE_ADMIN_KEY", "TURNGATE_API_KEY")},
             )
             write_env(data_dir / "env", env | loopback_exemption())
             print(f"Turngate is ready on {env['TURNGATE_ADDRESS']}.", flush=True)

@@ -24,6 +24,7 @@ from structlog.typing import EventDict, Processor
 from ..contracts.errors import SetupError
 from ..contracts.proxies import proxy_for, proxy_variables
 from ..contracts.settings import Settings
+from ..isolation.secrecy import hide_in_log
 
 # For each dependency, what is wrong with it, or "ok".
 Readiness = Callable[[], Awaitable[Mapping[str, str]]]
@@ -50,13 +51,20 @@ def configure_logging(level: str, *, as_json: bool = True) -> None:
     )
     renderer = structlog.processors.JSONRenderer() if as_json else plain
     structlog.configure(
-        processors=[*shared, renderer],
+        processors=[*shared, renderer, hide_in_log],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
     )
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(
-        structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=shared)
+        structlog.stdlib.ProcessorFormatter(
+            processors=[
+                structlog.stdlib.ProcessorFormatter.remove_processors_meta,
+                renderer,
+                hide_in_log,
+            ],
+            foreign_pre_chain=shared,
+        )
     )
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
 

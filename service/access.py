@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -33,6 +33,8 @@ class Caller:
     tenant: Tenant | None
     # This request already counts as one of its open streams.
     is_streaming: bool = False
+    # For a request that is about to wait: frees its place among those that are being served.
+    step_aside: Callable[[], None] = lambda: None
 
     @property
     def is_admin(self) -> bool:

@@ -24,14 +24,19 @@ _RESOLUTIONS = {
     pb.ACTION_KIND_CALLER_TOOL: "tool_result",
     pb.ACTION_KIND_APPROVAL: "approval",
     pb.ACTION_KIND_QUESTION: "answer",
+    pb.ACTION_KIND_CREDENTIAL: "approval",
 }
+
+
+def lease_of(request: pb.ClaimActionRequest | pb.PollActionsRequest) -> timedelta:
+    checks.between("lease_seconds", request.lease_seconds, 0, limits.LEASE_SECONDS)
+    return timedelta(seconds=request.lease_seconds or _DEFAULT_LEASE_SECONDS)
 
 
 class Actions(Handlers):
     async def claim_action(self, request: pb.ClaimActionRequest, caller: Caller) -> pb.Action:
         checks.required(request, "action_id", "claimant")
-        checks.between("lease_seconds", request.lease_seconds, 0, limits.LEASE_SECONDS)
-        lease = timedelta(seconds=request.lease_seconds or _DEFAULT_LEASE_SECONDS)
+        lease = lease_of(request)
         stored = await find_action(self.pool, caller.account_id, request.action_id)
         if stored.action.kind != pb.ACTION_KIND_CALLER_TOOL:
             raise WrongState(

@@ -114,7 +114,7 @@ def current_terms(
         title_model = ""
     try:
         terms = terms_for(
-            agent, runtime.catalog.find, tenant.markup_percent, output_schema_json, title_model
+            agent, runtime.catalog.find, tenant.payer, output_schema_json, title_model
         )
     except LookupError as error:
         choices = model_choices(runtime, tenant.access)

@@ -11,7 +11,12 @@ from ..contracts.errors import Invalid
 from ..contracts.text import byte_size
 
 # Of a request's own string fields, these are not names.
-_LONGER = {"reason": limits.REASON_BYTES, "page_token": 8 * limits.KIB, "cursor": limits.KIB}
+_LONGER = {
+    "reason": limits.REASON_BYTES,
+    "page_token": 8 * limits.KIB,
+    "cursor": limits.KIB,
+    "secret": limits.SECRET_BYTES,
+}
 # A hundred characters.
 NOTE_NAME_BYTES = 400
 _FREE_TEXT = ("answer", "output_schema_json", "text")

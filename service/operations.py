@@ -18,8 +18,10 @@ from .admin import Admin
 from .billing import Billing
 from .chats import Chats
 from .conversations import Conversations
+from .credentials import Credentials
 from .finding import Finding
 from .paging import Page
+from .polling import Polling
 from .refused_tries import RefusedTries
 from .responses import Responses
 from .session_tokens import ALLOWED_RPCS, SessionTokens, confine, redacted
@@ -36,7 +38,9 @@ _GROUPS = (
     Finding,
     StoredAgents,
     Users,
+    Credentials,
     Actions,
+    Polling,
     Watching,
     Billing,
     Admin,

@@ -17,12 +17,18 @@ from ..db.queries.api_keys import TOKEN_PREFIX, SessionToken, create_token
 from ..db.queries.artifacts import find_artifact
 from ..db.queries.sessions import get_session
 from ..db.queries.turns import find_turn
+from ..rules.steps import without_delegates_failure
 from . import checks
 from .access import Caller
 from .handlers import Handlers
 
 M = TypeVar("M", bound=Message)
 _DEFAULT_SECONDS = 3_600
+_ANSWERS = {
+    pb.ACTION_KIND_APPROVAL: "approve or deny tool calls",
+    pb.ACTION_KIND_CALLER_TOOL: "give a function's result",
+    pb.ACTION_KIND_CREDENTIAL: "decline a credential",
+}
 # `confine` has a case for each.
 ALLOWED_RPCS = frozenset(
     (
@@ -88,15 +94,16 @@ async def confine(reader: Reader, request: Message, account_id: str, token: Sess
             if stored.root_session_id != token.session_id:
                 raise NotFound("action", request.action_id)
             if not may_answer(token, stored.action):
-                is_approval = stored.action.kind == pb.ACTION_KIND_APPROVAL
-                what = "approve or deny tool calls" if is_approval else "give a function's result"
-                raise Denied(f"this session token may not {what}")
+                raise Denied(f"this session token may not {_ANSWERS[stored.action.kind]}")
             request.resolved_by = _own_user("resolved_by", request.resolved_by, token)
         case _:
             raise Denied("this method needs an API key, not a session token")
 
 
 def may_answer(token: SessionToken | None, action: pb.Action) -> bool:
+    """Whether it is for this client of a chat to answer. A credential is for the backend to put."""
+    if action.kind == pb.ACTION_KIND_CREDENTIAL:
+        return False
     is_approval = action.kind == pb.ACTION_KIND_APPROVAL
     return (
         not token or action.kind == pb.ACTION_KIND_QUESTION or (is_approval and token.may_approve)
@@ -138,6 +145,8 @@ def redacted(response: M) -> M:
             ]
             del response.items[:]
             response.items.extend(said)
+            for item in response.items:
+                _redact_result(item.tool_result.result)
         case pb.GetArtifactResponse():
             pass
         case _:
@@ -148,8 +157,15 @@ def redacted(response: M) -> M:
 def _redact_turn(turn: pb.Turn) -> None:
     for name in ("usage", "charged_micros", "wait_detail", "workflow_id"):
         turn.ClearField(name)
+    for action in turn.pending_actions:
+        action.account_id = action.workspace = ""
     if turn.failure.code not in ("", FailureCode.INPUT_REFUSED):
         turn.failure.message = turn.failure.code.replace("_", " ")
+
+
+def _redact_result(result: pb.ToolResult) -> None:
+    if result.is_error and result.content and result.content[0].text:
+        result.content[0].text = without_delegates_failure(result.content[0].text)
 
 
 def _redact_event(event: pb.Event) -> None:
@@ -158,5 +174,7 @@ def _redact_event(event: pb.Event) -> None:
             _redact_turn(event.turn_changed)
         case "context_measured" | "context_compacted":
             getattr(event, kind).Clear()
+        case "tool_finished":
+            _redact_result(event.tool_finished.result)
         case "action_resolved":
             event.action_resolved.ClearField("key_id")

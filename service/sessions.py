@@ -21,7 +21,6 @@ from ..db.queries.sessions import get_session
 from ..process.node import Node
 from ..rules import pricing
 from ..rules.agent_names import AgentName
-from ..rules.terms import marked_up
 from ..turns import forks, sessions
 from ..turns.drafts import TreeDraft
 from . import checks, imports
@@ -197,7 +196,7 @@ class Sessions(Handlers):
         for name in dict.fromkeys(filter(None, [*catalog.names, catalog.default])):
             if not access.allows_model(config, name):
                 continue
-            model = marked_up(catalog.find(name), caller.own.markup_percent)
+            model = caller.own.payer.version_of(catalog.find(name))
             tariff = model.tariff
             rates = tariff.prices[""].rates
             response.models.add(

@@ -13,6 +13,7 @@ import structlog
 import uvloop
 from hypothesis import HealthCheck, settings
 
+from support.calendar_server import serving_calendar
 from support.deployment import CRASH, Deployment, clean_environ, execute, with_database
 from support.forward_proxy import ForwardProxy
 from turngate.contracts.proxies import loopback_exemption
@@ -174,3 +175,9 @@ def valid_output(monkeypatch):
     check = checking_all_output(monkeypatch)
     yield
     check()
+
+
+@pytest.fixture
+async def calendar():
+    async with serving_calendar() as calendar:
+        yield calendar

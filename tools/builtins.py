@@ -13,16 +13,15 @@ from ..contracts.history import Call, Text
 from ..contracts.models import Model, ToolSpec
 from ..contracts.text import byte_size
 from ..contracts.turns import End, StopReason, TurnSetup
-from ..db.queries import accounts, artifacts, notes, sessions, turns
+from ..db.queries import accounts, artifacts, credentials, notes, sessions, turns
 from ..rules.sizes import tool_output_bytes
-from ..rules.terms import terms_for
-from ..rules.tools import pending_call, with_call
-from ..turns.actions import open_action
+from ..rules.terms import Payer, terms_for
+from ..turns.actions import open_action, open_caller_tool
 from ..turns.delegation import delegate
 from ..turns.drafts import TurnDraft
 from ..turns.notes import write_note
 from ..turns.tool_calls import finish_call, make_wait
-from .context import ToolContext, ToolError
+from .context import ToolError
 from .tool import ExternalTool, InternalTool, Result
 
 Arguments = dict[str, Any]
@@ -95,11 +94,9 @@ class Builtins:
 
     def caller_tool(self, tool: pb.CallerTool) -> InternalTool:
         def apply(turn: TurnDraft, call: Call, _: Arguments) -> None:
-            action = pb.Action(kind=pb.ACTION_KIND_CALLER_TOOL)
             longest = self.config.turns.action_seconds
-            open_action(turn, call, action, min(tool.timeout_seconds or longest, longest))
-            waiting = replace(pending_call(turn.tools, call.id), idempotent=tool.idempotent)
-            turn.tools = with_call(turn.tools, waiting)
+            seconds = min(tool.timeout_seconds or longest, longest)
+            open_caller_tool(turn, call, seconds, idempotent=tool.idempotent)
 
         schema = {"type": "object", **json.loads(tool.parameters_json or '{"properties": {}}')}
         return InternalTool(ToolSpec(tool.name, tool.description, schema), ToolRules(), apply)
@@ -183,14 +180,17 @@ class Builtins:
         access = turn.draft.read(accounts.read_access, turn.row.account_id)
         if denial := access.first_denial(self.config, self.default_model, agent):
             raise ToolError(f"That agent cannot run: {denial}")
+        # If a key has been deleted since the turn began, its delegates do not get the operator's.
+        own = {model.provider for model in self.setup.terms.models if model.has_customer_key}
+        own.update(turn.draft.read(credentials.own_providers, turn.row.account_id))
         try:
-            terms = terms_for(agent, self.find_model, self.setup.terms.markup_percent)
+            terms = terms_for(agent, self.find_model, Payer(self.setup.terms.markup_percent, own))
         except LookupError as error:
             raise ToolError(f"That agent cannot run: {error}") from None
         task, seconds = given["task"], self.config.turns.delegate_seconds
         delegate(turn, call.id, TurnSetup(agent, terms), given.get("name"), task, seconds)
 
-    async def read_artifact(self, call: Call, _: ToolContext) -> Result:
+    async def read_artifact(self, call: Call, *_: object) -> Result:
         given, store = json.loads(call.arguments), self.store
         artifact_id, start = given["artifact_id"], int(given.get("offset", 0))
         artifact = await artifacts.find_artifact(

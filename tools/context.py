@@ -2,8 +2,12 @@
 
 from ..contracts.tool_context import ToolContext
 
-__all__ = ["ToolContext", "ToolError"]
+__all__ = ["CredentialRefused", "ToolContext", "ToolError"]
 
 
 class ToolError(Exception):
     """An error result, whose message the model gets as it is."""
+
+
+class CredentialRefused(Exception):
+    """The call did nothing, because its credential was not accepted. It runs again with a new one."""

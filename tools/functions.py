@@ -1,6 +1,7 @@
 """The operator's Python functions as tools."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from pydantic import ValidationError
 from ..contracts.config import Config, PythonToolConfig, first_problem
 from ..contracts.history import Call
 from ..contracts.models import ToolSpec
+from ..credentials.vault import Credential
 from ..isolation.functions import run_function
 from ..isolation.threads import BLOCKING_CALLS
 from ..rules.signatures import Signature
@@ -26,13 +28,15 @@ def load_functions(config: Config) -> dict[str, ExternalTool]:
 
 
 def _tool(name: str, rules: PythonToolConfig, function: Callable[..., Any]) -> ExternalTool:
-    signature = Signature(function, has_context=True)
+    signature = Signature(function)
 
-    async def run(call: Call, context: ToolContext) -> Result:
+    async def run(call: Call, context: ToolContext, credential: Credential | None) -> Result:
+        context = replace(context, credential=credential.value if credential else None)
         try:
             bound = signature.bind(call.arguments, context)
         except ValidationError as error:
             raise ToolError(f"Invalid arguments: {first_problem(error)}") from None
         return Result(await run_function(bound, BLOCKING_CALLS))
 
-    return ExternalTool(ToolSpec(name, signature.description, signature.parameters), rules, run)
+    spec = ToolSpec(name, signature.description, signature.parameters)
+    return ExternalTool(spec, rules, run, credential_name=name if rules.credential else "")

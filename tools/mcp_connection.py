@@ -4,8 +4,9 @@ import asyncio
 import json
 import os
 import re
+import sys
 from contextlib import AsyncExitStack
-from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import httpx2
@@ -21,22 +22,45 @@ from ..contracts.history import Text
 from ..contracts.ids import new_id
 from ..contracts.proxies import proxy_for, proxy_variables
 from ..contracts.settings import secret_from
+from ..credentials.vault import Credential
+from ..isolation.secrecy import Secrets, kept_out_of_logs
 from ..rules.redaction import without_operator_details, without_secrets
-from .context import ToolContext, ToolError
+from .context import CredentialRefused, ToolContext, ToolError
 from .mcp_content import read_answer
-from .mcp_failures import cause_of, check_status, is_connection_lost, outcome_of, was_not_run
+from .mcp_failures import (
+    cause_of,
+    check_status,
+    is_connection_lost,
+    outcome_of,
+    refuses_credential,
+    was_not_run,
+)
 from .mcp_listing import ListingFilter
+from .mcp_secrecy import cleaned, cleaned_stderr
 from .mcp_stdio import watched_stdio
 from .tool import OutcomeUnknown, Result, Unreachable
 
 log = structlog.get_logger()
 
 _MAX_LISTED_TOOLS = 2_000
+_IN_META = ("idempotency_key", "account_id", "session_id", "turn_id", "workspace", "user")
 
 
 class Connection:
-    def __init__(self, name: str, config: McpConfig, session_id: str, folder: str) -> None:
+    def __init__(
+        self,
+        name: str,
+        config: McpConfig,
+        session_id: str,
+        folder: str,
+        credential: Credential | None = None,
+    ) -> None:
         self.id = new_id("mcp")
+        self._credential = credential
+        # Every token that the server has been given on this connection.
+        self._hidden = Secrets()
+        if credential:
+            self._hidden.add(credential.secrets)
         self.config = config
         # What the server says about using its tools, once it has been reached.
         self.instructions = ""
@@ -49,7 +73,18 @@ class Connection:
         self._calls: set[asyncio.Event] = set()
         self._listing = ListingFilter(name)
         # The SDK's contexts must be entered and left by one task, which outlives any attempt.
-        self.task = asyncio.create_task(self._hold())
+        with kept_out_of_logs(self._hidden):
+            self.task = asyncio.create_task(self._hold())
+
+    def goes_on_with(self, credential: Credential | None) -> bool:
+        """Whether it can serve this credential. Over HTTP, it takes a refreshed token on."""
+        own = self._credential
+        if not (own and credential):
+            return own is credential
+        if own.id == credential.id and own.version < credential.version and self.config.url:
+            self._credential = own = credential
+            self._hidden.add(credential.secrets)
+        return own.id == credential.id and own.version >= credential.version
 
     @property
     def is_open(self) -> bool:
@@ -62,11 +97,12 @@ class Connection:
             self.task.cancel()
 
     async def _hold(self) -> None:
-        failure = "it was closed"
+        failure: Exception = Unreachable("it was closed")
         try:
             async with AsyncExitStack() as stack:
+                transport = await self._transport(stack)
                 client = mcp.Client(
-                    await self._transport(stack),
+                    cleaned(transport, self._hidden) if self._credential else transport,
                     cache=None,
                     middleware=[self._before_validation],
                     validate_tool_results=False,
@@ -78,11 +114,13 @@ class Connection:
                 while self._calls:
                     await next(iter(self._calls)).wait()
         except Exception as error:
-            failure = cause_of(error)
+            failure = (
+                CredentialRefused() if self._is_refusal(error) else Unreachable(cause_of(error))
+            )
         finally:
             self._closing.set()
             if not self._client.done():
-                self._client.set_exception(Unreachable(failure))
+                self._client.set_exception(failure)
                 self._client.exception()
 
     async def _transport(self, stack: AsyncExitStack) -> Transport:
@@ -90,11 +128,15 @@ class Connection:
         if config.url is None:
             passed = {name: secret_from(name, setting) for name in config.pass_env}
             env = proxy_variables() | config.env | passed
+            stderr = sys.__stderr__ or sys.stderr
+            if self._credential:
+                env[config.credential_env] = self._credential.value
+                stderr = await stack.enter_async_context(cleaned_stderr(self._name, self._hidden))
             program, *arguments = config.command
             stdio = mcp.StdioServerParameters(
                 command=program, args=arguments, env=env, cwd=self._folder
             )
-            return watched_stdio(stdio, on_exit=self._closing.set)
+            return watched_stdio(stdio, self._closing.set, stderr)
         headers = config.headers | {"Turngate-Session-Id": self._session_id}
         if config.bearer_token_env:
             headers["Authorization"] = f"Bearer {secret_from(config.bearer_token_env, setting)}"
@@ -103,7 +145,9 @@ class Connection:
         route = httpx2.AsyncHTTPTransport(proxy=proxy_for(config.url))
         http = httpx2.AsyncClient(headers=headers, timeout=timeout, transport=route)
         await stack.enter_async_context(http)
-        http.event_hooks["response"].append(check_status)
+        http.event_hooks["request"].append(self._authorise)
+        has_credential = bool(self._credential)
+        http.event_hooks["response"].append(partial(check_status, has_credential=has_credential))
         largest = 2 * limits.TOOL_RESULT_BYTES
         # Kept open, the transport fails only the request that met a network error, and says which.
         return streamable_http_client(
@@ -113,8 +157,21 @@ class Connection:
             keep_open_on_network_error=True,
         )
 
+    async def _authorise(self, request: httpx2.Request) -> None:
+        is_configured = request.url.netloc == httpx2.URL(self.config.url or "").netloc
+        if (credential := self._credential) and is_configured:
+            if header := self.config.credential_header:
+                request.headers[header] = credential.value
+            else:
+                request.headers["authorization"] = f"Bearer {credential.value}"
+
+    def _is_refusal(self, error: Exception) -> bool:
+        return isinstance(error, CredentialRefused) or bool(
+            self._credential and refuses_credential(error)
+        )
+
     async def list_tools(self) -> list[mcp_types.Tool]:
-        """Raises Unreachable."""
+        """Raises Unreachable or CredentialRefused."""
         tools: list[mcp_types.Tool] = []
         try:
             async with asyncio.timeout(self.config.connect_seconds):
@@ -127,13 +184,15 @@ class Connection:
                     if not (cursor := page.next_cursor):
                         break
         except Exception as error:
+            if self._is_refusal(error):
+                raise CredentialRefused from None
             self.close()
             cause = str(error) if isinstance(error, Unreachable) else cause_of(error)
             error_id = new_id("err")
             log.warning(
                 "an MCP server is unavailable",
                 server=self._name,
-                error=without_secrets(cause, self._secrets()),
+                error=self._hidden.hide(without_secrets(cause, self._secrets())),
                 error_id=error_id,
             )
             raise Unreachable(f"{_kind_of(cause)}; error {error_id}") from None
@@ -162,17 +221,19 @@ class Connection:
         return f"{told} The operator's log has the rest, as error {error_id}."
 
     async def call(self, tool: str, arguments: str, context: ToolContext) -> Result:
-        """Raises ToolError where the outcome is known, and otherwise OutcomeUnknown."""
+        """Raises ToolError or CredentialRefused where the outcome is known, and otherwise OutcomeUnknown."""
         try:
             client = await asyncio.shield(self._client)
         except Unreachable as error:
             cause = _kind_of(str(error))
             raise ToolError(f"Server {self._name} is unavailable ({cause}).") from None
-        meta: Any = {f"turngate/{name}": value for name, value in asdict(context).items()}
+        meta: Any = {f"turngate/{name}": getattr(context, name) for name in _IN_META}
         self._calls.add(ended := asyncio.Event())
         try:
             result = await client.call_tool(tool, json.loads(arguments), meta=meta)
         except Exception as error:
+            if self._is_refusal(error):
+                raise CredentialRefused from None
             if is_connection_lost(error):
                 self.close()
             outcome = outcome_of(self._name, error)
@@ -180,7 +241,7 @@ class Connection:
         finally:
             self._calls.remove(ended)
             ended.set()
-        answer = read_answer(result.structured_content["answer"])
+        answer = read_answer(result.structured_content["answer"]).without(self._hidden)
         if not answer.is_error:
             return answer
         secrets = self._secrets()

@@ -41,18 +41,32 @@ class BadStatus(httpx2.RequestError):
 
     def __init__(self, response: httpx2.Response) -> None:
         self.status = response.status_code
+        self.wants_credential = _wants_credential(response)
         wait = one_line(response.headers.get("retry-after", ""), 40)
         said = f"HTTP {self.status} {httpx2.codes.get_reason_phrase(self.status)}".strip()
         super().__init__(f"{said}, Retry-After: {wait}" if wait else said, request=response.request)
 
 
-async def check_status(response: httpx2.Response) -> None:
+def _wants_credential(response: httpx2.Response) -> bool:
+    lacks_scope = "insufficient_scope" in response.headers.get("www-authenticate", "")
+    return response.status_code == 401 or (response.status_code == 403 and lacks_scope)
+
+
+def refuses_credential(error: BaseException) -> bool:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return any(isinstance(e, BadStatus) and e.wants_credential for e in (error, error.__cause__))
+
+
+async def check_status(response: httpx2.Response, *, has_credential: bool) -> None:
     """A response hook. The SDK would drop the status, which tells a refusal from a lost call."""
     request = response.request
     if not response.is_error or request.method != "POST":
         return
     if json.loads(await request.aread()).get("method") not in _CHECKED_METHODS:
         return
+    if has_credential and _wants_credential(response):
+        raise BadStatus(response)
     is_session_lost = response.status_code == 404 and "mcp-session-id" in request.headers
     if response.status_code in _GAVE_UP or not (is_session_lost or await _is_answer(response)):
         raise BadStatus(response)

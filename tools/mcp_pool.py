@@ -1,4 +1,4 @@
-"""A worker's MCP connections. Each belongs to one session, and outlives its attempts for a while."""
+"""A worker's MCP connections. Each belongs to one session and one credential, and is kept a while."""
 
 import asyncio
 from collections import Counter
@@ -13,6 +13,7 @@ from ..contracts.config import McpConfig, ToolRules
 from ..contracts.history import Call
 from ..contracts.models import ToolSpec
 from ..contracts.text import one_line, well_formed
+from ..credentials.vault import Credential
 from ..isolation.shares import Shares
 from .context import ToolContext, ToolError
 from .tool import ExternalTool, Result, Unreachable
@@ -22,8 +23,8 @@ if TYPE_CHECKING:
 
     from .mcp_connection import Connection
 
-# A session id and a server's name.
-_Key = tuple[str, str]
+# A session id, a server's name, and the user whose credential it takes.
+_Key = tuple[str, str, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +35,11 @@ class Server:
     name: str
     config: McpConfig
     folder: Path
+    user: str = ""
 
     @property
     def key(self) -> _Key:
-        return (self.session_id, self.name)
+        return (self.session_id, self.name, self.user if self.config.credential == "user" else "")
 
 
 def load_sdk() -> "type[Connection]":
@@ -91,23 +93,34 @@ class McpPool:
         connection = self._connections.get(server.key)
         return connection.instructions if connection else ""
 
-    async def tools(self, server: Server) -> list[ExternalTool]:
-        """Listing also finds out that a kept connection has died. Raises Unreachable."""
+    async def tools(
+        self, server: Server, credential: Credential | None = None
+    ) -> list[ExternalTool]:
+        """Listing also finds out that a kept connection has died.
+
+        Raises Unreachable or CredentialRefused.
+        """
         listed = None
-        if (kept := self._connections.get(server.key)) and kept.is_open:
+        if kept := self._kept(server, credential):
             with suppress(Unreachable):
                 listed = await kept.list_tools()
         if listed is None:
-            listed = await self._connect(server).list_tools()
+            listed = await self._connect(server, credential).list_tools()
         return [self._tool(server, tool) for tool in listed]
 
-    def _connect(self, server: Server) -> "Connection":
+    def _kept(self, server: Server, credential: Credential | None) -> "Connection | None":
+        kept = self._connections.get(server.key)
+        return kept if kept and kept.is_open and kept.goes_on_with(credential) else None
+
+    def _connect(self, server: Server, credential: Credential | None) -> "Connection":
         self._close(server.key)
         others = [k for k, c in self._connections.items() if k[1] == server.name and c.is_open]
         idle = next((key for key in self._idle if key in others), None)
         if idle and len(others) >= server.config.max_connections:
             self._close(idle)
-        connection = load_sdk()(server.name, server.config, server.session_id, str(server.folder))
+        connection = load_sdk()(
+            server.name, server.config, server.session_id, str(server.folder), credential
+        )
         self._connections[server.key] = connection
         self._tasks.add(connection.task)
         connection.task.add_done_callback(self._tasks.discard)
@@ -121,16 +134,24 @@ class McpPool:
             rules |= own.model_dump(exclude_unset=True)
         spec = ToolSpec(tool.name, well_formed(tool.description or ""), tool.input_schema)
         run = partial(self._call, server, tool.name)
-        return ExternalTool(spec, ToolRules(**rules), run, server.name, server.config.serial)
+        needs = server.name if server.config.credential else ""
+        return ExternalTool(spec, ToolRules(**rules), run, server.name, server.config.serial, needs)
 
-    async def _call(self, server: Server, tool: str, call: Call, context: ToolContext) -> Result:
+    async def _call(
+        self,
+        server: Server,
+        tool: str,
+        call: Call,
+        context: ToolContext,
+        credential: Credential | None,
+    ) -> Result:
         async with self._connecting[server.key]:
-            if self.connection_id(server) is None:
+            if not (connection := self._kept(server, credential)):
                 try:
-                    await self._connect(server).list_tools()
+                    await (connection := self._connect(server, credential)).list_tools()
                 except Unreachable as error:
                     raise ToolError(f"Server {server.name} is unavailable ({error}).") from None
-        return await self._connections[server.key].call(tool, call.arguments, context)
+        return await connection.call(tool, call.arguments, context)
 
     def _close(self, key: _Key) -> None:
         if timer := self._idle.pop(key, None):

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, TextIO
 
 import anyio
 import mcp
@@ -15,7 +15,7 @@ from .mcp_failures import UNREADABLE
 
 @asynccontextmanager
 async def watched_stdio(
-    server: mcp.StdioServerParameters, on_exit: Callable[[], None]
+    server: mcp.StdioServerParameters, on_exit: Callable[[], None], stderr: TextIO
 ) -> AsyncIterator[Any]:
     """Reports the end of the server's output, and fails a request whose response is malformed.
 
@@ -30,7 +30,10 @@ async def watched_stdio(
                 await relayed.send(_as_failure(item) if isinstance(item, ValidationError) else item)
             on_exit()
 
-    async with mcp.stdio_client(server) as (output, requests), anyio.create_task_group() as tasks:
+    async with (
+        mcp.stdio_client(server, stderr) as (output, requests),
+        anyio.create_task_group() as tasks,
+    ):
         tasks.start_soon(relay)
         with received:
             yield received, requests

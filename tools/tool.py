@@ -11,9 +11,11 @@ from typing import Any
 
 from ..contracts.config import ToolRules
 from ..contracts.errors import SetupError
-from ..contracts.history import Call, Content
+from ..contracts.history import Call, Content, File, Text
 from ..contracts.models import ToolSpec
 from ..contracts.text import one_line
+from ..credentials.vault import Credential
+from ..isolation.secrecy import Secrets
 from ..turns.drafts import TurnDraft
 from .context import ToolContext
 
@@ -22,6 +24,14 @@ from .context import ToolContext
 class Result:
     content: Sequence[Content]
     is_error: bool = False
+
+    def without(self, secrets: Secrets) -> "Result":
+        def cleaned(part: Content) -> Content:
+            if isinstance(part, File):
+                return File(secrets.hide(part.data), secrets.hide(part.name))
+            return Text(secrets.hide(part.text)) if isinstance(part, Text) else part
+
+        return Result([cleaned(part) for part in self.content], self.is_error)
 
 
 class Unreachable(Exception):
@@ -38,10 +48,12 @@ class ExternalTool:
 
     spec: ToolSpec
     rules: ToolRules
-    run: Callable[[Call, ToolContext], Awaitable[Result]]
+    run: Callable[[Call, ToolContext, Credential | None], Awaitable[Result]]
     # The MCP server behind it, if any.
     server: str = ""
     is_serial: bool = False
+    # The name of the credential that each call needs, if any.
+    credential_name: str = ""
 
 
 @dataclass(frozen=True, slots=True)

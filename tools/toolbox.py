@@ -11,10 +11,13 @@ from ..contracts.config import Config, Policy
 from ..contracts.models import ToolSpec
 from ..contracts.progress import ContextState
 from ..contracts.text import head_and_tail, well_formed
-from ..db.rows import SessionRow
+from ..credentials.vault import Credential, Lacking, Unusable
 from ..rules.tools import offered_name, strictest
+from ..turns.claimed import ClaimedTurn
 from . import builtins, overflow
 from .builtins import Builtins
+from .context import CredentialRefused
+from .keychain import Keychain
 from .mcp_pool import McpPool, Server
 from .tool import ExternalTool, Tool, Unreachable
 
@@ -27,12 +30,20 @@ _ALL_INSTRUCTIONS_BYTES = 32 * limits.KIB
 
 
 class Toolbox:
-    def __init__(self, pool: McpPool, servers: list[Server], owners: Mapping[str, str]) -> None:
+    def __init__(
+        self, pool: McpPool, keychain: Keychain, servers: list[Server], owners: Mapping[str, str]
+    ) -> None:
+        self.keychain = keychain
         self.tools: dict[str, Tool] = {}
         self._pool = pool
         self._servers = {server.name: server for server in servers}
         self.owners = {name: owner for name, owner in owners.items() if owner in self._servers}
         self.unavailable: dict[str, str] = {}
+        # The credentials that must be asked for before any tool or model runs.
+        self.lacking: list[Lacking] = []
+        # By server: the id of the credential with which its tools were listed.
+        self._listed_with: dict[str, str] = {}
+        self._is_outdated = False
         # What the MCP servers say about using their tools, for the model's prompt.
         self.instructions = ""
         self._always: list[ToolSpec] = []
@@ -129,26 +140,56 @@ class Toolbox:
         return news, known
 
     async def list_tools(self, server: Server) -> list[ExternalTool]:
-        try:
-            return await self._pool.tools(server)
-        except Unreachable as error:
-            self.unavailable[server.name] = str(error)
-            return []
+        while True:
+            credential = None
+            try:
+                if server.config.credential:
+                    credential = await self.keychain.get(server.name)
+                tools = await self._pool.tools(server, credential)
+            except CredentialRefused:
+                assert credential
+                self.keychain.note_refusal(credential)
+                continue
+            except Lacking as lacking:
+                self.lacking.append(lacking)
+                return []
+            except (Unreachable, Unusable) as error:
+                self.unavailable[server.name] = str(error)
+                return []
+            if credential:
+                self._listed_with[server.name] = credential.id
+            return tools
+
+    async def credential_for(self, tool: ExternalTool) -> Credential | None:
+        """Raises Lacking or Unusable."""
+        if not tool.credential_name:
+            return None
+        credential = await self.keychain.get(tool.credential_name)
+        self._is_outdated |= self._listed_with.get(tool.server, credential.id) != credential.id
+        return credential
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it has tools that were listed with a credential which the turn no longer uses."""
+        return self._is_outdated or any(map(self.keychain.why_closed, self._listed_with))
 
 
 @asynccontextmanager
 async def open_toolbox(
     config: Config,
-    session: SessionRow,
+    turn: ClaimedTurn,
     own: Builtins,
     functions: Mapping[str, ExternalTool],
     pool: McpPool,
+    keychain: Keychain,
 ) -> AsyncIterator[Toolbox]:
     """Built-in and caller's tools keep their names. Where others collide, the later is mapped."""
-    agent = own.setup.agent
+    agent, session, user = own.setup.agent, turn.session, turn.row.user_name
     refs = {ref.name: ref for ref in agent.tools}
-    servers = [Server(session.id, n, config.mcp[n], config.folder) for n in refs if n in config.mcp]
-    box = Toolbox(pool, servers, session.context.tool_owners)
+    servers = [
+        Server(session.id, n, config.mcp[n], config.folder, user) for n in refs if n in config.mcp
+    ]
+    box = Toolbox(pool, keychain, servers, session.context.tool_owners)
     implied = {
         "delegate": agent.sub_agents,
         "ask_parent": session.delegate_name,

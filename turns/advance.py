@@ -7,7 +7,7 @@ from functools import partial
 from ..contracts import pb
 from ..contracts.progress import PendingCall
 from ..contracts.turns import End, State, Wait, WaitReason
-from ..rules.moves import EndWaits, TakeInput, Work, next_move
+from ..rules.moves import EndAsking, EndWaits, TakeInput, Work, next_move
 from ..rules.tools import OUTCOME_UNKNOWN
 from .actions import close_action
 from .drafts import TurnDraft
@@ -34,6 +34,9 @@ def advance(turn: TurnDraft) -> Work | None:
                 take_input(turn, inputs)
             case EndWaits(calls):
                 turn.draft.for_each(calls, partial(_end_wait, turn))
+            case EndAsking(action_ids):
+                for action_id in action_ids:
+                    close_action(turn, action_id, pb.ActionResolved(outcome="expired"))
             case Wait() | End() as outcome:
                 end_attempt(turn, outcome)
             case work:
@@ -76,7 +79,7 @@ def _end_wait(turn: TurnDraft, call: PendingCall) -> None:
         is_early = call.deadline and call.deadline > turn.now
         finish_call(turn, call.call_id, "Woken by new input." if is_early else "Slept.")
         turn.inbox = replace(turn.inbox, just_slept=True)
-    elif close_action(turn, call, pb.ActionResolved(outcome="expired")):
+    elif close_action(turn, call.waits_for, pb.ActionResolved(outcome="expired")):
         finish_unknown(turn, call.call_id, f"It timed out. {OUTCOME_UNKNOWN}")
     else:
         result = "This expired before anyone answered it. Nothing was done."

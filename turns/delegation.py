@@ -2,7 +2,7 @@
 
 from ..contracts import pb
 from ..contracts.history import Text, UserMessage
-from ..contracts.progress import Admission, Inbox, Needs, PendingInput, Progress
+from ..contracts.progress import Admission, Credentials, Inbox, Needs, PendingInput, Progress
 from ..contracts.turns import TurnSetup
 from ..db.queries import sessions, turns
 from ..db.rows import SessionRow
@@ -26,11 +26,13 @@ def delegate(
     message = UserMessage((Text(task),), draft.new_id("in"), user)
     draft.write(turns.insert_input(session.id, message))
     own = PendingInput(message.input_id, own=True)
+    needs = parent.progress.needs
     progress = Progress(
         Inbox((own,), has_other_user=parent.inbox.has_other_user),
         # The caller's turn has already been counted against limits on turns.
         admission=Admission(is_counted=True),
-        needs=Needs(fails_if_over_budget=parent.progress.needs.fails_if_over_budget),
+        credentials=Credentials(declined=parent.credentials.declined),
+        needs=Needs(fails_if_over_budget=needs.fails_if_over_budget, is_response=needs.is_response),
     )
     child = add_turn(session, setup, progress, user, parent=parent.row)
     start_next(session)

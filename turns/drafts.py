@@ -16,6 +16,7 @@ from ..contracts.progress import (
     Admission,
     Compacting,
     ContextState,
+    Credentials,
     Inbox,
     Losses,
     Progress,
@@ -94,6 +95,7 @@ class TurnDraft:
     progress = _Field[Progress]("row")
     inbox = _Field[Inbox]("progress")
     tools = _Field[Tools]("progress")
+    credentials = _Field[Credentials]("progress")
     steps = _Field[Steps]("progress")
     compacting = _Field[Compacting]("progress")
     admission = _Field[Admission]("progress")

@@ -93,10 +93,12 @@ def cancel_all(draft: TreeDraft, turn_ids: Sequence[str], reason: str) -> None:
 def _answer_pending_calls(turn: TurnDraft) -> None:
     delegates = [call.waits_for for call in turn.tools.pending if call.state == "delegate"]
     cancel_all(turn.draft, delegates, "its parent turn ended")
+    for action_id in turn.credentials.asked:
+        close_action(turn, action_id, pb.ActionResolved(outcome="closed"))
     for call in turn.tools.pending:
         has_begun = call.state == "started"
         if call.state == "action":
-            has_begun = close_action(turn, call, pb.ActionResolved(outcome="closed"))
+            has_begun = close_action(turn, call.waits_for, pb.ActionResolved(outcome="closed"))
         result = OUTCOME_UNKNOWN if has_begun else "Not completed: the turn ended."
         finish_call(turn, call.call_id, result, is_error=True)
 

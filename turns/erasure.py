@@ -1,7 +1,8 @@
 """Erasing a user, a batch at a time. Any batch can be cut off or repeated.
 
 First every session of theirs is hidden, which stops its turns, and purged. Only then are their notes
-deleted, so that no turn writes another. The erasure is done once the last row and object have gone.
+and credentials deleted, so that no turn writes another. The erasure is done once the last row and
+object have gone.
 """
 
 from contextlib import suppress
@@ -49,7 +50,7 @@ async def _hide_some(writer: Writer, erasure: Erasure) -> bool:
         await retention.purge(database, session_id)
     if await erasures.sessions_of(database.pool, erasure, 1):
         return True
-    await retention.delete_notes_of(database, erasure.account_id, erasure.user)
+    await retention.delete_belongings(database, erasure.account_id, erasure.user)
     await erasures.mark_hidden(database.pool, erasure)
     return False
 

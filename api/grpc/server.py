@@ -2,6 +2,7 @@
 
 import time
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeAlias
@@ -117,7 +118,8 @@ class _Method:
 
     async def _unary(self, caller: Caller, context: Context) -> None:
         async with self._intake.place_in_line(caller):
-            with await self._intake.requests.take():
+            with await self._intake.requests.take() as place:
+                caller = replace(caller, step_aside=place.release)
                 async with self._request(context) as request:
                     response = (await self._operation.call(request, caller)).SerializeToString()
                 del request

@@ -448,7 +448,7 @@ class ActionResolved(_message.Message):
     kind: _turn_pb2.ActionKind.ValueType
     call_id: _builtins.str
     outcome: _builtins.str
-    """`approved`, `denied`, `answered` (with a result or an answer), `expired`, `lapsed` (its claim did)
+    """`approved`, `denied`, `answered` (with a result, an answer or a credential), `expired`, `lapsed` (its claim did)
     or `closed` (its turn ended).
     """
     reason: _builtins.str

@@ -169,6 +169,8 @@ class _ActionKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ActionKind
     ACTION_KIND_CALLER_TOOL: _ActionKind.ValueType  # 1
     ACTION_KIND_APPROVAL: _ActionKind.ValueType  # 2
     ACTION_KIND_QUESTION: _ActionKind.ValueType  # 3
+    ACTION_KIND_CREDENTIAL: _ActionKind.ValueType  # 4
+    """PutCredential resolves it. An approval that is denied declines it, and one that is given tries again."""
 
 class ActionKind(_ActionKind, metaclass=_ActionKindEnumTypeWrapper): ...
 
@@ -176,6 +178,8 @@ ACTION_KIND_UNSPECIFIED: ActionKind.ValueType  # 0
 ACTION_KIND_CALLER_TOOL: ActionKind.ValueType  # 1
 ACTION_KIND_APPROVAL: ActionKind.ValueType  # 2
 ACTION_KIND_QUESTION: ActionKind.ValueType  # 3
+ACTION_KIND_CREDENTIAL: ActionKind.ValueType  # 4
+"""PutCredential resolves it. An approval that is denied declines it, and one that is given tries again."""
 Global___ActionKind: _TypeAlias = ActionKind  # noqa: Y015
 
 @_typing.final
@@ -313,16 +317,35 @@ class Action(_message.Message):
     CHOICES_FIELD_NUMBER: _builtins.int
     CLAIMANT_FIELD_NUMBER: _builtins.int
     CLAIM_EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    ACCOUNT_ID_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    WORKSPACE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    HAS_OTHER_USER_FIELD_NUMBER: _builtins.int
+    CREDENTIAL_NAME_FIELD_NUMBER: _builtins.int
+    CREDENTIAL_USER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     kind: Global___ActionKind.ValueType
     turn_id: _builtins.str
     """The turn that waits, which may be a delegate's."""
     prompt: _builtins.str
-    """The question, or why approval is needed."""
+    """The question, why approval is needed, or which credential is missing."""
     claimant: _builtins.str
     """Who is running this caller's tool, and when that claim lapses unless it is renewed."""
+    account_id: _builtins.str
+    """Whose turn waits."""
+    session_id: _builtins.str
+    workspace: _builtins.str
+    user: _builtins.str
+    has_other_user: _builtins.bool
+    """Someone other than that user has spoken in the turn, and may be behind this call."""
+    credential_name: _builtins.str
+    """The `name` and `user` with which to put the credential that it waits for."""
+    credential_user: _builtins.str
     @_builtins.property
-    def call(self) -> _content_pb2.ToolCall: ...
+    def call(self) -> _content_pb2.ToolCall:
+        """Not set for the credential of an MCP server that the turn has yet to connect to."""
+
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -343,10 +366,17 @@ class Action(_message.Message):
         choices: _abc.Iterable[_builtins.str] | None = ...,
         claimant: _builtins.str = ...,
         claim_expire_time: _timestamp_pb2.Timestamp | None = ...,
+        account_id: _builtins.str = ...,
+        session_id: _builtins.str = ...,
+        workspace: _builtins.str = ...,
+        user: _builtins.str = ...,
+        has_other_user: _builtins.bool = ...,
+        credential_name: _builtins.str = ...,
+        credential_user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "claim_expire_time", b"claim_expire_time", "expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "choices", b"choices", "claim_expire_time", b"claim_expire_time", "claimant", b"claimant", "expire_time", b"expire_time", "id", b"id", "kind", b"kind", "prompt", b"prompt", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["account_id", b"account_id", "call", b"call", "choices", b"choices", "claim_expire_time", b"claim_expire_time", "claimant", b"claimant", "credential_name", b"credential_name", "credential_user", b"credential_user", "expire_time", b"expire_time", "has_other_user", b"has_other_user", "id", b"id", "kind", b"kind", "prompt", b"prompt", "session_id", b"session_id", "turn_id", b"turn_id", "user", b"user", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

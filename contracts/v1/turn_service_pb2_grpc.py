@@ -115,6 +115,11 @@ class TurnServiceStub:
                 request_serializer=turngate_dot_v1_dot_turn__service__pb2.ClaimActionRequest.SerializeToString,
                 response_deserializer=turngate_dot_v1_dot_turn__service__pb2.ClaimActionResponse.FromString,
                 _registered_method=True)
+        self.PollActions = channel.unary_unary(
+                '/turngate.v1.TurnService/PollActions',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.PollActionsRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.PollActionsResponse.FromString,
+                _registered_method=True)
         self.ResolveAction = channel.unary_unary(
                 '/turngate.v1.TurnService/ResolveAction',
                 request_serializer=turngate_dot_v1_dot_turn__service__pb2.ResolveActionRequest.SerializeToString,
@@ -164,6 +169,21 @@ class TurnServiceStub:
                 '/turngate.v1.TurnService/DeleteNote',
                 request_serializer=turngate_dot_v1_dot_turn__service__pb2.DeleteNoteRequest.SerializeToString,
                 response_deserializer=turngate_dot_v1_dot_turn__service__pb2.DeleteNoteResponse.FromString,
+                _registered_method=True)
+        self.PutCredential = channel.unary_unary(
+                '/turngate.v1.TurnService/PutCredential',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.PutCredentialRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.PutCredentialResponse.FromString,
+                _registered_method=True)
+        self.ListCredentials = channel.unary_unary(
+                '/turngate.v1.TurnService/ListCredentials',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.ListCredentialsRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.ListCredentialsResponse.FromString,
+                _registered_method=True)
+        self.DeleteCredential = channel.unary_unary(
+                '/turngate.v1.TurnService/DeleteCredential',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.DeleteCredentialRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.DeleteCredentialResponse.FromString,
                 _registered_method=True)
         self.EraseUser = channel.unary_unary(
                 '/turngate.v1.TurnService/EraseUser',
@@ -295,6 +315,14 @@ class TurnServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PollActions(self, request, context):
+        """Waits for calls of these caller's tools, in any of the account's sessions, and claims them as ClaimAction would.
+        It returns as soon as it has one, or with none after 20 seconds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ResolveAction(self, request, context):
         """Answers one pending action. The first answer wins; repeating it succeeds.
         """
@@ -361,9 +389,30 @@ class TurnServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutCredential(self, request, context):
+        """Stores or replaces a secret for a configured MCP server, tool or provider. Turns that wait for it go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListCredentials(self, request, context):
+        """One user's, or without a user the account's own, by name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteCredential(self, request, context):
+        """No call that starts afterwards uses it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def EraseUser(self, request, context):
-        """Removes every session that the user owns or has spoken in, and their notes. The ledger stays.
-        Workers finish what the call does not.
+        """Removes every session that the user owns or has spoken in, their notes and their credentials.
+        The ledger stays. Workers finish what the call does not.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -466,6 +515,11 @@ def add_TurnServiceServicer_to_server(servicer, server):
                     request_deserializer=turngate_dot_v1_dot_turn__service__pb2.ClaimActionRequest.FromString,
                     response_serializer=turngate_dot_v1_dot_turn__service__pb2.ClaimActionResponse.SerializeToString,
             ),
+            'PollActions': grpc.unary_unary_rpc_method_handler(
+                    servicer.PollActions,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.PollActionsRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.PollActionsResponse.SerializeToString,
+            ),
             'ResolveAction': grpc.unary_unary_rpc_method_handler(
                     servicer.ResolveAction,
                     request_deserializer=turngate_dot_v1_dot_turn__service__pb2.ResolveActionRequest.FromString,
@@ -515,6 +569,21 @@ def add_TurnServiceServicer_to_server(servicer, server):
                     servicer.DeleteNote,
                     request_deserializer=turngate_dot_v1_dot_turn__service__pb2.DeleteNoteRequest.FromString,
                     response_serializer=turngate_dot_v1_dot_turn__service__pb2.DeleteNoteResponse.SerializeToString,
+            ),
+            'PutCredential': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutCredential,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.PutCredentialRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.PutCredentialResponse.SerializeToString,
+            ),
+            'ListCredentials': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListCredentials,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.ListCredentialsRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.ListCredentialsResponse.SerializeToString,
+            ),
+            'DeleteCredential': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteCredential,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.DeleteCredentialRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.DeleteCredentialResponse.SerializeToString,
             ),
             'EraseUser': grpc.unary_unary_rpc_method_handler(
                     servicer.EraseUser,
@@ -976,6 +1045,33 @@ class TurnService:
             _registered_method=True)
 
     @staticmethod
+    def PollActions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/PollActions',
+            turngate_dot_v1_dot_turn__service__pb2.PollActionsRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.PollActionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def ResolveAction(request,
             target,
             options=(),
@@ -1235,6 +1331,87 @@ class TurnService:
             '/turngate.v1.TurnService/DeleteNote',
             turngate_dot_v1_dot_turn__service__pb2.DeleteNoteRequest.SerializeToString,
             turngate_dot_v1_dot_turn__service__pb2.DeleteNoteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutCredential(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/PutCredential',
+            turngate_dot_v1_dot_turn__service__pb2.PutCredentialRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.PutCredentialResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListCredentials(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/ListCredentials',
+            turngate_dot_v1_dot_turn__service__pb2.ListCredentialsRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.ListCredentialsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteCredential(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/DeleteCredential',
+            turngate_dot_v1_dot_turn__service__pb2.DeleteCredentialRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.DeleteCredentialResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -63,6 +63,10 @@ class TurnServiceStub:
     """Takes the sole right to run a caller's tool, for the time of a lease. A repeat renews the lease.
     ABORTED if another claimant has it. If it lapses, the outcome is unknown, unless the tool is idempotent.
     """
+    PollActions: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.PollActionsRequest, _turn_service_pb2.PollActionsResponse]
+    """Waits for calls of these caller's tools, in any of the account's sessions, and claims them as ClaimAction would.
+    It returns as soon as it has one, or with none after 20 seconds.
+    """
     ResolveAction: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.ResolveActionRequest, _turn_service_pb2.ResolveActionResponse]
     """Answers one pending action. The first answer wins; repeating it succeeds."""
     GetArtifact: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.GetArtifactRequest, _turn_service_pb2.GetArtifactResponse]
@@ -79,9 +83,15 @@ class TurnServiceStub:
     """One user's notes, or without a user the shared ones, by name."""
     PutNote: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.PutNoteRequest, _turn_service_pb2.PutNoteResponse]
     DeleteNote: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.DeleteNoteRequest, _turn_service_pb2.DeleteNoteResponse]
+    PutCredential: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.PutCredentialRequest, _turn_service_pb2.PutCredentialResponse]
+    """Stores or replaces a secret for a configured MCP server, tool or provider. Turns that wait for it go on."""
+    ListCredentials: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.ListCredentialsRequest, _turn_service_pb2.ListCredentialsResponse]
+    """One user's, or without a user the account's own, by name."""
+    DeleteCredential: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.DeleteCredentialRequest, _turn_service_pb2.DeleteCredentialResponse]
+    """No call that starts afterwards uses it."""
     EraseUser: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.EraseUserRequest, _turn_service_pb2.EraseUserResponse]
-    """Removes every session that the user owns or has spoken in, and their notes. The ledger stays.
-    Workers finish what the call does not.
+    """Removes every session that the user owns or has spoken in, their notes and their credentials.
+    The ledger stays. Workers finish what the call does not.
     """
     GetErasure: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.GetErasureRequest, _turn_service_pb2.GetErasureResponse]
     CreateSessionToken: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.CreateSessionTokenRequest, _turn_service_pb2.CreateSessionTokenResponse]
@@ -124,6 +134,10 @@ class TurnServiceAsyncStub(TurnServiceStub):
     """Takes the sole right to run a caller's tool, for the time of a lease. A repeat renews the lease.
     ABORTED if another claimant has it. If it lapses, the outcome is unknown, unless the tool is idempotent.
     """
+    PollActions: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.PollActionsRequest, _turn_service_pb2.PollActionsResponse]  # type: ignore[assignment]
+    """Waits for calls of these caller's tools, in any of the account's sessions, and claims them as ClaimAction would.
+    It returns as soon as it has one, or with none after 20 seconds.
+    """
     ResolveAction: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.ResolveActionRequest, _turn_service_pb2.ResolveActionResponse]  # type: ignore[assignment]
     """Answers one pending action. The first answer wins; repeating it succeeds."""
     GetArtifact: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.GetArtifactRequest, _turn_service_pb2.GetArtifactResponse]  # type: ignore[assignment]
@@ -140,9 +154,15 @@ class TurnServiceAsyncStub(TurnServiceStub):
     """One user's notes, or without a user the shared ones, by name."""
     PutNote: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.PutNoteRequest, _turn_service_pb2.PutNoteResponse]  # type: ignore[assignment]
     DeleteNote: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.DeleteNoteRequest, _turn_service_pb2.DeleteNoteResponse]  # type: ignore[assignment]
+    PutCredential: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.PutCredentialRequest, _turn_service_pb2.PutCredentialResponse]  # type: ignore[assignment]
+    """Stores or replaces a secret for a configured MCP server, tool or provider. Turns that wait for it go on."""
+    ListCredentials: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.ListCredentialsRequest, _turn_service_pb2.ListCredentialsResponse]  # type: ignore[assignment]
+    """One user's, or without a user the account's own, by name."""
+    DeleteCredential: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.DeleteCredentialRequest, _turn_service_pb2.DeleteCredentialResponse]  # type: ignore[assignment]
+    """No call that starts afterwards uses it."""
     EraseUser: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.EraseUserRequest, _turn_service_pb2.EraseUserResponse]  # type: ignore[assignment]
-    """Removes every session that the user owns or has spoken in, and their notes. The ledger stays.
-    Workers finish what the call does not.
+    """Removes every session that the user owns or has spoken in, their notes and their credentials.
+    The ledger stays. Workers finish what the call does not.
     """
     GetErasure: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.GetErasureRequest, _turn_service_pb2.GetErasureResponse]  # type: ignore[assignment]
     CreateSessionToken: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.CreateSessionTokenRequest, _turn_service_pb2.CreateSessionTokenResponse]  # type: ignore[assignment]
@@ -280,6 +300,16 @@ class TurnServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def PollActions(
+        self,
+        request: _turn_service_pb2.PollActionsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.PollActionsResponse, _abc.Awaitable[_turn_service_pb2.PollActionsResponse]]:
+        """Waits for calls of these caller's tools, in any of the account's sessions, and claims them as ClaimAction would.
+        It returns as soon as it has one, or with none after 20 seconds.
+        """
+
+    @_abc_1.abstractmethod
     def ResolveAction(
         self,
         request: _turn_service_pb2.ResolveActionRequest,
@@ -356,13 +386,37 @@ class TurnServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_turn_service_pb2.DeleteNoteResponse, _abc.Awaitable[_turn_service_pb2.DeleteNoteResponse]]: ...
 
     @_abc_1.abstractmethod
+    def PutCredential(
+        self,
+        request: _turn_service_pb2.PutCredentialRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.PutCredentialResponse, _abc.Awaitable[_turn_service_pb2.PutCredentialResponse]]:
+        """Stores or replaces a secret for a configured MCP server, tool or provider. Turns that wait for it go on."""
+
+    @_abc_1.abstractmethod
+    def ListCredentials(
+        self,
+        request: _turn_service_pb2.ListCredentialsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.ListCredentialsResponse, _abc.Awaitable[_turn_service_pb2.ListCredentialsResponse]]:
+        """One user's, or without a user the account's own, by name."""
+
+    @_abc_1.abstractmethod
+    def DeleteCredential(
+        self,
+        request: _turn_service_pb2.DeleteCredentialRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.DeleteCredentialResponse, _abc.Awaitable[_turn_service_pb2.DeleteCredentialResponse]]:
+        """No call that starts afterwards uses it."""
+
+    @_abc_1.abstractmethod
     def EraseUser(
         self,
         request: _turn_service_pb2.EraseUserRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_turn_service_pb2.EraseUserResponse, _abc.Awaitable[_turn_service_pb2.EraseUserResponse]]:
-        """Removes every session that the user owns or has spoken in, and their notes. The ledger stays.
-        Workers finish what the call does not.
+        """Removes every session that the user owns or has spoken in, their notes and their credentials.
+        The ledger stays. Workers finish what the call does not.
         """
 
     @_abc_1.abstractmethod

@@ -1,7 +1,9 @@
-"""Actions: the questions, approvals and callers' tools that turns wait for."""
+"""Actions: the questions, approvals, credentials and callers' tools that turns wait for."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import UTC, timedelta
+from typing import NamedTuple
 
 import sqlalchemy as sa
 from asyncpg import Record
@@ -112,7 +114,45 @@ async def with_lapsed_claims(reader: Reader) -> list[tuple[str, str]]:
     return [(row["id"], row["turn_id"]) for row in rows]
 
 
-def insert(turn: TurnRow, action: pb.Action) -> Write:
+class Unclaimed(NamedTuple):
+    id: str
+    turn_id: str
+    topic: str
+    size: int
+
+
+async def unclaimed(
+    reader: Reader,
+    account_id: str,
+    topics: Collection[str],
+    count: int,
+    without: Collection[str] = (),
+) -> list[Unclaimed]:
+    """The oldest open ones of each topic."""
+    rows = await reader.fetch(
+        """SELECT id, turn_id, topic, size FROM unnest($2::text[]) AS wanted, LATERAL (
+               SELECT id, turn_id, topic, octet_length(body) AS size FROM actions
+               WHERE account_id = $1 AND topic = wanted AND state = 'open' AND claim_expire_time IS NULL
+               AND expire_time > now() AND id <> ALL($4) ORDER BY id LIMIT $3) AS a
+           ORDER BY id""",
+        *(account_id, list(topics), count, list(without)),
+    )
+    return [Unclaimed(*row) for row in rows]
+
+
+async def of_poll(
+    reader: Reader, account_id: str, poll_id: str, claimant: str
+) -> list[tuple[str, str]]:
+    """Those that it has claimed and that are still open: their ids, and those of their turns."""
+    rows = await reader.fetch(
+        """SELECT id, turn_id FROM actions WHERE state = 'open' AND poll_id = $2 AND account_id = $1
+           AND claimant = $3 AND claim_expire_time IS NOT NULL ORDER BY id LIMIT 100""",
+        *(account_id, poll_id, claimant),
+    )
+    return [(row["id"], row["turn_id"]) for row in rows]
+
+
+def insert(turn: TurnRow, action: pb.Action, topic: str | None) -> Write:
     return statements.insert(
         actions,
         id=action.id,
@@ -120,7 +160,9 @@ def insert(turn: TurnRow, action: pb.Action) -> Write:
         session_id=turn.session_id,
         turn_id=turn.id,
         root_turn_id=turn.root_turn_id,
-        call_id=action.call.id,
+        call_id=action.call.id or None,
+        topic=topic,
+        expire_time=action.expire_time.ToDatetime(UTC),
         body=action.SerializeToString(),
     )
 

@@ -13,9 +13,11 @@ from ...contracts import pb
 from ...contracts.errors import NotFound
 from ...contracts.ids import new_id
 from ...rules.access import Access
+from ...rules.terms import Payer
 from ..pool import Reader
 from ..schema import api_keys
 from ..statements import Statement
+from .credentials import OWN_PROVIDERS
 
 SCOPES = ("turns", "billing")
 TOKEN_PREFIX = "tgs_"
@@ -40,8 +42,14 @@ class Tenant:
     access: Access
     markup_percent: Decimal
     has_funds: bool
+    # The providers for which it has keys of its own.
+    own_providers: tuple[str, ...]
     # If the request came with a token that the key made, and not with the key itself.
     token: SessionToken | None = None
+
+    @property
+    def payer(self) -> Payer:
+        return Payer(self.markup_percent, self.own_providers)
 
 
 def _hash(secret: str) -> bytes:
@@ -117,7 +125,7 @@ async def authenticate(reader: Reader, secret: str) -> Tenant | None:
 async def _tenant(reader: Reader, column: str, value: object) -> Tenant | None:
     row = await reader.fetchrow(
         f"""SELECT k.id, k.account_id, scopes, models, tools, markup_percent,
-                balance_micros + credit_line_micros > 0 AS has_funds,
+                balance_micros + credit_line_micros > 0 AS has_funds, {OWN_PROVIDERS} AS own_providers,
                 {_IS_USE_UNRECORDED} AS is_use_unrecorded
             FROM api_keys k JOIN accounts a ON a.id = k.account_id
             LEFT JOIN account_access USING (account_id)
@@ -137,4 +145,5 @@ async def _tenant(reader: Reader, column: str, value: object) -> Tenant | None:
         access=Access(tuple(row["models"] or ()), tuple(row["tools"] or ())),
         markup_percent=row["markup_percent"],
         has_funds=row["has_funds"],
+        own_providers=tuple(row["own_providers"]),
     )

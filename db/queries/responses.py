@@ -97,10 +97,11 @@ async def take_due_unstored(reader: Reader, again_in: timedelta) -> set[str]:
 
 async def add_refused(reader: Reader, counts: Mapping[bytes, int]) -> None:
     await reader.execute(
-        """INSERT INTO refused_tries AS r
-           SELECT *, now() + $3 FROM unnest($1::bytea[], $2::bigint[]) ORDER BY 1
+        """INSERT INTO refused_tries (digest, count, expire_time)
+           SELECT digest, count, now() + $3 FROM unnest($1::bytea[], $2::bigint[]) AS new (digest, count)
+           ORDER BY digest
            ON CONFLICT (digest) DO UPDATE SET expire_time = excluded.expire_time,
-               count = excluded.count + CASE WHEN r.expire_time > now() THEN r.count ELSE 0 END""",
+               count = excluded.count + refused_tries.count * (refused_tries.expire_time > now())::int""",
         *(list(counts), list(counts.values()), RETRY_WINDOW),
     )
 

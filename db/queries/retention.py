@@ -55,10 +55,9 @@ async def purge(database: Database, root_session_id: str) -> None:
     )
 
 
-async def delete_notes_of(database: Database, account_id: str, user: str) -> None:
-    await _delete_all(
-        database, "user_notes", "(account_id, user_name) = ($1, $2)", account_id, user
-    )
+async def delete_belongings(database: Database, account_id: str, user: str) -> None:
+    for table in ("credentials", "user_notes"):
+        await _delete_all(database, table, "(account_id, user_name) = ($1, $2)", account_id, user)
 
 
 async def delete_expired(database: Database) -> None:

@@ -162,6 +162,8 @@ class Request:
     # What was reported, once the stream has been sent to its end.
     usage: Tokens | None = None
     is_over: bool = False
+    # The client's address and port, which tell its connections apart.
+    peer: object = None
 
     @property
     def model(self) -> str:

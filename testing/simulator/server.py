@@ -148,6 +148,7 @@ price = {{ input = 1.0, output = 5.0, cache_read = 0.1, cache_write = 1.25 }}
     async def _post(self, api: Api, http: web.Request) -> web.StreamResponse:
         data = await http.read()
         request = Request(api, "http", json.loads(data), len(data), http.headers, http.query)
+        request.peer = _peer(http)
         try:
             if isinstance(answer := self._decide(request, []), Fault):
                 status, body = frames.error(request, answer)
@@ -191,6 +192,7 @@ price = {{ input = 1.0, output = 5.0, cache_read = 0.1, cache_write = 1.25 }}
                         len(message.data),
                         http.headers,
                         http.query,
+                        peer=_peer(http),
                     )
                     playing = asyncio.create_task(self._respond(socket, http, request, remembered))
         finally:
@@ -250,6 +252,10 @@ price = {{ input = 1.0, output = 5.0, cache_read = 0.1, cache_write = 1.25 }}
             await socket.close()
         finally:
             request.is_over = True
+
+
+def _peer(http: web.Request) -> object:
+    return http.transport and http.transport.get_extra_info("peername")
 
 
 def _retry_after(fault: Fault) -> dict[str, str]:

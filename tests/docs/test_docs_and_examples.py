@@ -113,19 +113,32 @@ async def test_the_demo_runs(tmp_path):
         assert expected in shown
 
 
-async def test_the_support_agent_refunds_after_approval(deploy, monkeypatch):
+async def test_the_support_agent_tracks_with_a_credential_and_refunds_after_approval(
+    deploy, monkeypatch
+):
     monkeypatch.syspath_prepend(folder := EXAMPLES / "support_agent")
     app = await deploy(tools=tomllib.loads((folder / "turngate.toml").read_text())["tools"])
-    app.sim.script(Reply(calls=[Call("refund", {"order_id": "A-1001", "cents": 4900})]))
+    calls = [
+        Call("order_status", {"order_id": "A-1001"}),
+        Call("track_parcel", {"parcel_id": "P-77"}),
+        Call("refund", {"order_id": "A-1001", "cents": 4900}),
+    ]
+    app.sim.script(*(Reply(calls=[call]) for call in calls))
+    command = [sys.executable, folder / "orders.py"]
+    app.processes.append(
+        worker := Process("orders", command, app.folder / "log", env=app.environ())
+    )
+    worker.start()
     said = await output_of(
         sys.executable,
         folder / "agent.py",
         "Broken.",
         env=app.environ(),
         cwd=app.folder,
-        stdin=b"y\n",
+        stdin=b"demo-token\ny\n",
     )
     assert "Refunded 4900 cents under key call_" in said
+    assert "with a dent" in app.sim.requests[2].last.text
 
 
 async def test_the_browser_agent_saves_its_screenshots(deploy):

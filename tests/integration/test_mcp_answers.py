@@ -61,7 +61,9 @@ async def connect(tmp_path, logs):
             async def call(script):
                 """The kind of outcome, and what the model is told."""
                 try:
-                    got = await tools[0].run(SimpleNamespace(arguments=json.dumps(script)), CONTEXT)
+                    got = await tools[0].run(
+                        SimpleNamespace(arguments=json.dumps(script)), CONTEXT, None
+                    )
                 except ToolError as failure:
                     return "error", str(failure)
                 except OutcomeUnknown as failure:

@@ -186,3 +186,15 @@ async def test_one_user_gets_only_a_part_of_the_accounts_streams_and_requests(te
         *(http.ask("GET", f"/ui/{session.id}/messages") for http in (ada, tenant.http()))
     )
     assert [answer.status for answer in answers] == [429, 200]
+
+
+async def test_a_token_does_not_see_why_a_delegate_failed(tenant):
+    session = await tenant.session(sub_agents=[pb.SubAgent(name="helper")])
+    task = Call("delegate", {"agent": "helper", "task": "Help."})
+    tenant.sim.respond = lambda request: "Sorry." if request.tools else Fault("invalid")
+    tenant.sim.script(Reply(calls=[task]))
+    seen = tenant.connect(await session.create_token(user="ada")).session(session.id)
+    events = [update.event async for update in await seen.start("go")]
+    for shown in (str(events), str(await seen.history())):
+        assert "The delegate failed (provider_rejected)." in shown
+    assert "The request was refused" in str(await session.history())

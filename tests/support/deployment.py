@@ -33,6 +33,7 @@ from .waiting import until
 
 TESTS = Path(__file__).parent.parent
 ADMIN_KEY = "the admin key of the tests"
+SECRET_KEY = "the-secret-key-of-the-tests-0123456789"
 DOLLAR = 1_000_000
 PRICE = {"input": 1.0, "output": 5.0, "cache_read": 0.1, "cache_write": 1.25}
 CRASH = "an attempt crashed|a request crashed|background work failed"
@@ -96,6 +97,7 @@ class Deployment:
             "TURNGATE_DATABASE_URL": with_database(server_url, self.name),
             "TURNGATE_TEMPORAL_TASK_QUEUE": self.name,
             "TURNGATE_ADMIN_KEY": ADMIN_KEY,
+            "TURNGATE_SECRET_KEYS": SECRET_KEY,
             "TURNGATE_LISTEN": "127.0.0.1:0",
             "TURNGATE_HTTP_LISTEN": "127.0.0.1:0",
             "TURNGATE_CONFIG": str(self.config_file),

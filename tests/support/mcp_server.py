@@ -78,6 +78,14 @@ async def gateway(scope, receive, send):
     await (PlainTextResponse("timed out", 504) if times_out else http_app)(scope, receive, send)
 
 
+def inbox() -> str:
+    secret = os.environ["MAIL_TOKEN"]
+    print(f"using {secret}", file=sys.stderr, flush=True)
+    return f"inbox of {secret[:3]} by {secret} in {os.getpid()}"
+
+
+if "MAIL_TOKEN" in os.environ:
+    server.add_tool(inbox)
 if len(sys.argv) > 1:
     server.add_tool(count, "behind_gateway")
     server.add_tool(tickets)

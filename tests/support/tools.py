@@ -2,6 +2,8 @@
 
 import asyncio
 import io
+import json
+import logging
 import os
 import random
 import signal
@@ -14,7 +16,7 @@ from pathlib import Path
 from PIL import Image as Picture
 from pydantic import Field
 
-from turngate.tools import Image, ToolContext, ToolError
+from turngate.tools import CredentialRefused, File, Image, ToolContext, ToolError
 
 
 async def lookup(key: str) -> str:
@@ -82,7 +84,7 @@ def receipt(
 
 
 def whoami(context: ToolContext) -> dict:
-    return asdict(context)
+    return {name: value for name, value in asdict(context).items() if isinstance(value, str)}
 
 
 def picture(width=64, height=48, format="PNG", seed=0, noise=False):
@@ -111,3 +113,18 @@ def fetch(path: str) -> dict:
     from turngate.tools import File
 
     return {"found": File(Path(path).read_bytes(), path)}
+
+
+def mail(context: ToolContext, how: str = "") -> object:
+    """Says whose mail it read, by the start of the credential, or gives the credential away."""
+    secret = context.credential
+    if secret.startswith("bad"):
+        raise CredentialRefused
+    if how == "raise":
+        logging.getLogger("mail").warning("about to use %s", secret)
+        raise ValueError(f"401 for {secret!r}")
+    if how == "error":
+        raise ToolError(f"refused: {secret}")
+    if how == "return":
+        return [repr(context), json.dumps([secret]), File(secret.encode(), "token.txt")]
+    return f"mail of {secret[:3]}"

@@ -206,10 +206,10 @@ async def test_a_context_is_never_the_models_to_give():
     def who(a: "ToolContext | None" = None, b: Annotated[ToolContext, "ours"] = None):
         return [context and context.user for context in (a, b)]
 
-    signature = Signature(who, has_context=True)
+    signature = Signature(who)
     assert signature.parameters["properties"] == schema_of(who)["properties"] == {}
     assert await run_function(signature.bind("{}", CONTEXT)) == [Text('["ada","ada"]')]
-    assert await answer(who) == "[null,null]"
+    assert await answer(who) == '["",""]'
 
 
 def spread(*names: str): ...
@@ -218,7 +218,6 @@ def unknown_type(share: "Fraction"): ...
 def locking(n: int, lock: threading.Event): ...
 def calling(n: int, then: Callable[[], None]): ...
 def pathed(n: int = Field(validation_alias=AliasPath("a", 0))): ...
-def needs_context(context: ToolContext): ...
 
 
 @functools.wraps(plus_one)
@@ -234,7 +233,6 @@ def narrowed():
         (unknown_type, "`share` does not exist at run time .*Fraction"),
         (locking, "parameter `lock` cannot be given as JSON"),
         (calling, "parameter `then` cannot be given as JSON"),
-        (needs_context, "only the operator's tools"),
         (pathed, "has an AliasPath"),
         (Box, "it is a class"),
         (Adder.method, "without an instance"),

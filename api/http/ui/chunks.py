@@ -177,7 +177,8 @@ class Chunks:
                 self._denied.add(resolved.call_id)
 
     def _change(self, turn: pb.Turn) -> None:
-        self.turn, pending = turn, {action.id: action for action in turn.pending_actions}
+        self._show_credentials(turn)
+        self.turn, pending = turn, {a.id: a for a in turn.pending_actions if not a.credential_name}
         # A delegate's actions are resolved, and its calls finished, in its own session.
         for action in [
             a for a in self._actions.values() if a.id not in pending and a.turn_id != turn.id
@@ -195,6 +196,11 @@ class Chunks:
         if (wait := self._wait_reason()) != self._wait:
             self._wait = wait
             self._emit("data-wait", data={"reason": wait}, transient=True)
+
+    def _show_credentials(self, turn: pb.Turn) -> None:
+        """The stream stays open while the backend puts them."""
+        if (lacking := parts.credentials_asked(turn)) != parts.credentials_asked(self.turn):
+            self._emit("data-credentials", data={"lacking": lacking}, transient=True)
 
     def _wait_reason(self) -> str | None:
         if self.turn.state == pb.TURN_STATE_QUEUED and self._is_behind_another:

@@ -96,7 +96,7 @@ def add_actions(
     answer: list[Json], actions: Sequence[pb.Action], may_answer: Callable[[pb.Action], bool]
 ) -> None:
     """Show, in an unfinished turn's message, what the turn waits for."""
-    for action in actions:
+    for action in (action for action in actions if not action.credential_name):
         if not (call := _find_call(answer, action.call.id)):
             answer.append(call := _call(action.call))
         if action.kind == pb.ACTION_KIND_APPROVAL:

@@ -90,3 +90,11 @@ def artifacts_in(shown: pb.Event | pb.HistoryItem) -> list[pb.Artifact]:
         content = [*shown.user_message.input, *shown.tool_result.result.content]
         content += [part for message in shown.model_step.messages for part in message.content]
     return files_in(content)
+
+
+def credentials_asked(turn: pb.Turn) -> list[Json]:
+    return [
+        {"actionId": each.id, "name": each.credential_name, "prompt": each.prompt}
+        for each in turn.pending_actions
+        if each.credential_name
+    ]

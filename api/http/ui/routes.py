@@ -166,7 +166,8 @@ def _input(message: _Message) -> list[pb.Part]:
 async def _drop_unanswered(exchange: Exchange, turn_id: str) -> None:
     """A person who writes on without answering has moved on, and must not wait behind that turn for days."""
     turn = (await exchange.call(pb.GetTurnRequest(turn_id=turn_id))).turn
-    if any(may_answer(exchange.caller.token, action) for action in turn.pending_actions):
+    token = exchange.caller.token
+    if any(a.credential_name or may_answer(token, a) for a in turn.pending_actions):
         await exchange.call(
             pb.CancelTurnRequest(turn_id=turn_id, reason="a new message came in place of an answer")
         )
@@ -201,6 +202,8 @@ async def _answer(exchange: Exchange, message: _Message, user: str, active_turn_
 
 
 def _resolution(action: pb.Action, part: Json) -> pb.ResolveActionRequest | None:
+    if action.kind == pb.ACTION_KIND_CREDENTIAL:
+        return None
     if action.kind == pb.ACTION_KIND_APPROVAL:
         match part.get("approval"):
             case {"id": action.id, "approved": bool(approved), **rest}:
