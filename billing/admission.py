@@ -43,6 +43,11 @@ class ProposedCall:
     record: PromptRecord = field(default_factory=PromptRecord)
     id: str = field(default_factory=lambda: new_id("mc"))
 
+    @property
+    def provider_cap(self) -> int | None:
+        """It divides the operator's quota, which a customer's own key does not use."""
+        return None if self.model.has_customer_key else self.provider.max_concurrent_calls
+
 
 @dataclass(frozen=True, slots=True)
 class Admitted:
@@ -70,7 +75,7 @@ def admit(
     draft: Draft, turn: TurnRow, session: SessionRow, call: ProposedCall, *, is_aside: bool = False
 ) -> Admitted | Refused:
     """A call aside from the turn's own, such as for a title, must leave a slot and budget to spare."""
-    provider, cap = call.model.provider, call.provider.max_concurrent_calls
+    provider, cap = call.model.provider, call.provider_cap
     # The provider's lock comes before the account's.
     has_slot, free_slots = _provider_slots(draft, turn, call, is_aside) if cap else (True, 0)
     verdict = _check_account(draft, turn, session, call, is_aside)
@@ -185,7 +190,7 @@ def _hold(
         provider=model.provider,
         terms=CallTerms(
             *(proposed.purpose, model.name, model.tariff, proposed.expected),
-            *(proposed.service_tier, bool(provider.max_concurrent_calls)),
+            *(proposed.service_tier, bool(proposed.provider_cap), model.has_customer_key),
         ),
         shown=proposed.record,
         hold_micros=allowance.hold_micros,

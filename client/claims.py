@@ -10,9 +10,11 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 import grpc
 
 from ..contracts import pb
+from ..contracts.text import head_and_tail
 from .connection import Connection, TurngateError
 
 _RENEWALS_PER_LEASE = 3
+_CUT_BYTES = 16_000
 _REFUSED_CONTENT = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)
 
 
@@ -53,13 +55,25 @@ def renewing(client: Connection, held: pb.Action, seconds: float) -> Iterator[No
 
 
 async def resolve(client: Connection, request: pb.ResolveActionRequest) -> None:
-    """A function has run by now, so an image or a file that is refused must not cost its whole result."""
-    try:
-        await client.call(client.turns.ResolveAction, request)
-    except TurngateError as error:
-        blobs = [part for part in request.tool_result.content if part.HasField("blob")]
-        if not blobs or error.code not in _REFUSED_CONTENT:
-            raise
-        for part in blobs:
-            part.text = f"[{'A file' if part.blob.name else 'An image'} is not shown: {error}]"
-        await client.call(client.turns.ResolveAction, request)
+    """A function has run by now, so what is refused of its result must not cost the rest."""
+    for make_smaller in (_without_blobs, _with_text_cut, None):
+        try:
+            await client.call(client.turns.ResolveAction, request)
+            return
+        except TurngateError as error:
+            if not (
+                make_smaller and request.tool_result.content and error.code in _REFUSED_CONTENT
+            ):
+                raise
+            make_smaller(request.tool_result, error)
+
+
+def _without_blobs(result: pb.ToolResult, error: TurngateError) -> None:
+    for part in (part for part in result.content if part.HasField("blob")):
+        part.text = f"[{'A file' if part.blob.name else 'An image'} is not shown: {error}]"
+
+
+def _with_text_cut(result: pb.ToolResult, error: TurngateError) -> None:
+    text = head_and_tail("\n".join(part.text for part in result.content), _CUT_BYTES)
+    del result.content[:]
+    result.content.add(text=f"[Only the ends of this result are shown: {error}]\n{text}")

@@ -89,7 +89,7 @@ class ProviderConfig(Section):
     total_seconds: Seconds = 3600
     """The deadline of a whole call."""
     max_concurrent_calls: PositiveInt | None = None
-    """Across all workers."""
+    """Across all workers. Calls on customers' own keys do not count."""
     image_types: list[str] = ["image/png", "image/jpeg", "image/webp", "image/gif"]
     """Other images are converted to PNG or JPEG, or withheld if neither is listed."""
     image_max_side: PositiveInt = 2000

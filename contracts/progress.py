@@ -236,6 +236,8 @@ class ContextState:
     first_failed_summary_time: datetime | None = None
     # The input since the last step: its first position, and the bytes of its text.
     unanswered: tuple[int, int] = (0, 0)
+    # Up to two of the users whose input that is. It is enough to tell whether any is someone else.
+    unanswered_users: tuple[str, ...] = ()
     # The first and last positions of unanswered input that is too large to be loaded again.
     skipped: tuple[tuple[int, int], ...] = ()
     # Where an agent has more tools than a request can offer: those that the model has asked for.

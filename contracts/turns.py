@@ -68,6 +68,8 @@ class TurnTerms:
     one_call_per_step: bool = False
     # Without compaction, a context that has outgrown the window fails the turn.
     may_compact: bool = True
+    # The providers for which the account had keys of its own. Its delegates use those too.
+    own_providers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

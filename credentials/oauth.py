@@ -19,9 +19,8 @@ from .sealing import Contents
 # What may go into a header.
 TOKEN = re.compile(rf"[ -~]{{1,{limits.SECRET_BYTES}}}")
 _ANSWER_BYTES = 256 * limits.KIB
-# These say nothing against the token.
-_PASSING = ("temporarily_unavailable", "server_error", "slow_down")
-_OF_THE_REQUEST = ("invalid_request", "invalid_target", "unsupported_grant_type")
+# RFC 6749's errors about the grant, and then GitHub's and Slack's, which come with the status 200.
+_OF_THE_TOKEN = ("invalid_grant", "invalid_scope", "bad_refresh_token", "invalid_refresh_token")
 _OF_THE_CLIENT = ("invalid_client", "unauthorized_client")
 
 
@@ -54,7 +53,7 @@ async def refresh(
     http: aiohttp.ClientSession, token_url: str, resource: str, source: ToolSource, old: Contents
 ) -> Refreshed:
     client_id, client_secret = old.client_id or source.client_id or "", old.client_secret
-    is_operators = client_id == source.client_id and not client_secret
+    is_operators = client_id == (source.client_id or "") and not client_secret
     if is_operators and source.client_secret_env:
         client_secret = secret_from(source.client_secret_env, "client_secret_env")
     form = {"grant_type": "refresh_token", "refresh_token": old.refresh_token}
@@ -75,14 +74,17 @@ async def refresh(
         rotated = said.get("refresh_token")
         kept = rotated if isinstance(rotated, str) and rotated else old.refresh_token
         return Refreshed(replace(old, value=token, refresh_token=kept), _lifetime(said))
-    # A mistake of the operator's must not make every user connect again.
-    not_the_tokens = (*_PASSING, *_OF_THE_REQUEST, *(_OF_THE_CLIENT if is_operators else ()))
-    if (error := said.get("error")) in not_the_tokens:
-        raise RefreshFailed(f"the token endpoint answered {error}")
-    # GitHub and Slack send their errors with the status 200.
-    if error and status in (200, 400, 401, 403):
+    # Neither a server's trouble nor a mistake of the operator's may make every user connect again.
+    error = said.get("error")
+    if status < 500 and (error in _OF_THE_TOKEN or (error in _OF_THE_CLIENT and not is_operators)):
         raise Revoked
-    raise RefreshFailed(f"the token endpoint answered HTTP {status}, without a token")
+    # Only what looks like a code is repeated, since a description may quote the token.
+    code = (
+        error
+        if isinstance(error, str) and re.fullmatch(r"[a-z]{1,15}(_[a-z]{1,15}){1,3}", error)
+        else ""
+    )
+    raise RefreshFailed(f"the token endpoint answered HTTP {status}, {code or 'without a token'}")
 
 
 def _lifetime(said: dict[str, Any]) -> timedelta | None:

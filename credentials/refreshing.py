@@ -6,7 +6,9 @@ So a worker first takes the sole right to use it, and stores the new tokens befo
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
+from typing import ParamSpec, TypeVar
 
 import aiohttp
 import structlog
@@ -21,6 +23,8 @@ from .discovery import Endpoint, discover, resource_of
 from .oauth import RefreshFailed, Revoked
 from .sealing import Contents, SecretKeys
 
+P = ParamSpec("P")
+T = TypeVar("T")
 log = structlog.get_logger()
 # A token is refreshed this long before it expires, or after half of a shorter life.
 MARGIN = timedelta(seconds=60)
@@ -90,11 +94,12 @@ class Refresher:
         pause = 0.02
         while True:
             asked = time.monotonic()
-            # A worker that was frozen meanwhile has been taken for dead, and must ask again.
-            if await credentials.take_refresh(self._pool, row, self._worker_id, _LEASE):
+            # After an outage it may hold the lease without knowing, so it goes on until it does know.
+            if await _patiently(credentials.take_refresh, self._pool, row, self._worker_id, _LEASE):
+                # A worker that was frozen meanwhile has been taken for dead, and must ask again.
                 if time.monotonic() - asked < 2:
                     return True
-                await credentials.give_up_refresh(self._pool, row, self._worker_id)
+                continue
             now = await credentials.find(self._pool, row.slot)
             if not now or now.is_revoked or (now.id, now.version) != (row.id, row.version):
                 return False
@@ -109,17 +114,22 @@ class Refresher:
                     self._http, endpoint.token_url, endpoint.resource, source, old
                 )
         except Revoked:
-            return await credentials.revoke(self._pool, row)
+            return await _patiently(credentials.revoke, self._pool, row)
         except Exception:
-            await credentials.give_up_refresh(self._pool, row, self._worker_id)
+            await _patiently(credentials.give_up_refresh, self._pool, row, self._worker_id)
             raise
         sealed, life = self._keys.seal(row.slot, new.contents), new.expires_in
         due_in = life and max(life - MARGIN, life / 2)
-        deadline = time.monotonic() + _STORE_SECONDS
-        while True:
-            try:
-                return await credentials.store_refreshed(self._pool, row, sealed, life, due_in)
-            except Outage:
-                if time.monotonic() > deadline:
-                    raise
-                await asyncio.sleep(0.2)
+        return await _patiently(credentials.store_refreshed, self._pool, row, sealed, life, due_in)
+
+
+async def _patiently(query: Callable[P, Awaitable[T]], *arguments: P.args, **named: P.kwargs) -> T:
+    """The query must be safe to repeat."""
+    deadline = time.monotonic() + _STORE_SECONDS
+    while True:
+        try:
+            return await query(*arguments, **named)
+        except Outage:
+            if time.monotonic() > deadline:
+                raise
+            await asyncio.sleep(0.2)

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +13,8 @@ from ..rules.redaction import HIDDEN
 
 # A shorter value would be found everywhere.
 _SHORTEST = 4
+# pydantic quotes both ends of what it could not read, and so may cut a secret in two.
+_SHORTENED = re.compile(r"input_value=.{0,200}?(?=, input_type=)")
 
 
 def _spellings(secret: str) -> set[str]:
@@ -36,7 +39,10 @@ class Secrets:
 
     def hide(self, value: Any) -> Any:
         """A copy of a text, of bytes or of a JSON value, without them."""
+        if not self._spellings:
+            return value
         if isinstance(value, str):
+            value = _SHORTENED.sub(f"input_value={HIDDEN}", value)
             for spelling in self._spellings:
                 value = value.replace(spelling, HIDDEN)
         elif isinstance(value, bytes):

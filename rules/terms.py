@@ -1,6 +1,6 @@
 """The terms that a turn is accepted with."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
@@ -17,7 +17,7 @@ class Payer:
 
     markup_percent: Decimal
     # The providers for which it has keys of its own.
-    own_providers: Collection[str] = ()
+    own_providers: tuple[str, ...] = ()
 
     def version_of(self, model: Model) -> Model:
         is_own = model.provider in self.own_providers
@@ -48,5 +48,6 @@ def terms_for(
         else priced(title_model or agent.summary_model or agent.model),
         max_steps=agent.max_steps or DEFAULT_MAX_STEPS,
         markup_percent=payer.markup_percent,
+        own_providers=payer.own_providers,
         output_schema_json=output_schema_json or agent.output_schema_json,
     )

@@ -1,6 +1,7 @@
 """Claiming and answering a turn's pending actions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 
@@ -62,6 +63,9 @@ class Actions(Handlers):
         store = self.node.store(account_id, stored.root_session_id)
         terms = (await read_setup(self.pool, stored.action.turn_id)).terms
         answer = await prepare_answer(store, terms, stored.action, request, resolved)
+        if caller.token and request.approval.reason and not request.approval.approved:
+            # The model reads the reason. One that the backend sends is its own, or its staff's.
+            answer = replace(answer, speaker=caller.token.user)
         resolve = partial(actions.resolve, action_id=request.action_id, answer=answer)
         return await self.writer.change_turn(stored.action.turn_id, resolve, account_id)
 
@@ -89,9 +93,9 @@ async def prepare_answer(
         parts = await content.accept(store, "tool_result.content", request.tool_result.content)
     cap = tool_output_bytes(store.config.turns.tool_output_tokens, terms.models[0])
     resolved.outcome = "answered"
-    return Answer(
-        resolved, digest, await store.put_result(parts, cap), request.tool_result.is_error
-    )
+    speaker = resolved.resolved_by if request.HasField("answer") else ""
+    result = await store.put_result(parts, cap)
+    return Answer(resolved, digest, result, request.tool_result.is_error, speaker)
 
 
 def _approval(approval: pb.Approval, resolved: pb.ActionResolved, digest: bytes) -> Answer:

@@ -1,14 +1,15 @@
 """Putting, listing and deleting credentials. Nothing here returns or quotes a secret."""
 
 import asyncio
+from contextlib import suppress
 
 from ..contracts import limits, pb
 from ..contracts.config import McpConfig, ToolSource
-from ..contracts.errors import Denied, Invalid, NotFound, WrongState
+from ..contracts.errors import AlreadyExists, Denied, Invalid, NotFound, WrongState
 from ..contracts.ids import new_id
 from ..credentials.oauth import TOKEN
 from ..credentials.refreshing import MARGIN
-from ..credentials.sealing import Contents
+from ..credentials.sealing import Contents, Unreadable
 from ..db.queries import credentials
 from ..db.queries.credentials import CredentialRow, Kind, Slot
 from ..isolation.shares import working_for
@@ -44,6 +45,12 @@ class Credentials(Handlers):
             *(self.node.database, slot, new_id("cred"), request.request_id),
             *(kind, keys.seal(slot, contents), expires, expires and expires - MARGIN),
         )
+        # Once its tokens have been refreshed, there is nothing left to compare a repeat with.
+        with suppress(Unreadable):
+            if not row.version and keys.open(slot, row.sealed) != contents:
+                raise AlreadyExists(
+                    f"request_id {request.request_id!r} was used for another secret"
+                )
 
         async def wake_turns() -> None:
             with working_for(slot.account_id):

@@ -26,6 +26,7 @@ from .handlers import Handlers
 from .watching import POLL_SECONDS
 
 WAIT_SECONDS = 20
+# Of one poll, and of all that wait on one board.
 _MOST_NAMES = 1_000
 
 
@@ -43,6 +44,8 @@ class _Board:
     def __init__(self, node: Node, account_id: str) -> None:
         self._node, self._account_id = node, account_id
         self.waiting: list[_Poll] = []
+        # How many of them want each name.
+        self._names: Counter[str] = Counter()
         # The ids of the calls that polls are trying for.
         self.offered: set[str] = set()
         self.news = asyncio.Event()
@@ -62,25 +65,37 @@ class _Board:
                 with suppress(Outage):
                     await self._look()
 
+    def add(self, poll: _Poll) -> None:
+        if len(self._names.keys() | poll.names) > _MOST_NAMES:
+            raise OverLimit(f"the account's open polls may have {_MOST_NAMES} tool names in all")
+        self.waiting.append(poll)
+        self._names.update(poll.names)
+        self.news.set()
+
+    def remove(self, poll: _Poll) -> None:
+        self.waiting.remove(poll)
+        self._names -= Counter(poll.names)
+
     def take_back(self, offer: Sequence[Unclaimed]) -> None:
         """Any of these that are still unclaimed are offered again."""
         self.offered.difference_update(call.id for call in offer)
         self.news.set()
 
     async def _look(self) -> None:
-        if not (names := {name for poll in self.waiting for name in poll.names}):
+        if not (names := list(self._names)):
             return
         count = min(sum(poll.most for poll in self.waiting), limits.POLLED_ACTIONS)
         found = await stored_actions.unclaimed(
             self._node.pool, self._account_id, names, count, self.offered
         )
-        for poll in [poll for poll in self.waiting if found]:
+        # There may be more than were asked for.
+        if len(found) == count:
+            self.news.set()
+        for poll in list(self.waiting):
             if share := _share_of(poll, [call for call in found if call.id not in self.offered]):
                 self.offered.update(call.id for call in share)
-                self.waiting.remove(poll)
+                self.remove(poll)
                 poll.offer.set_result(share)
-                # There may be more than were asked for.
-                self.news.set()
 
 
 def _share_of(poll: _Poll, calls: Sequence[Unclaimed]) -> list[Unclaimed]:
@@ -152,8 +167,7 @@ class Polling(Handlers):
     ) -> list[Unclaimed]:
         """Empty if the time is up."""
         poll = _Poll(frozenset(request.tool_names), request.max_actions or 1)
-        board.waiting.append(poll)
-        board.news.set()
+        board.add(poll)
         try:
             await asyncio.wait([poll.offer], timeout=deadline - asyncio.get_running_loop().time())
         except asyncio.CancelledError:
@@ -161,7 +175,7 @@ class Polling(Handlers):
             raise
         finally:
             if not poll.offer.done():
-                board.waiting.remove(poll)
+                board.remove(poll)
         return poll.offer.result() if poll.offer.done() else []
 
     async def _claim(

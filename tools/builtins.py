@@ -13,7 +13,7 @@ from ..contracts.history import Call, Text
 from ..contracts.models import Model, ToolSpec
 from ..contracts.text import byte_size
 from ..contracts.turns import End, StopReason, TurnSetup
-from ..db.queries import accounts, artifacts, credentials, notes, sessions, turns
+from ..db.queries import accounts, artifacts, notes, sessions, turns
 from ..rules.sizes import tool_output_bytes
 from ..rules.terms import Payer, terms_for
 from ..turns.actions import open_action, open_caller_tool
@@ -180,11 +180,9 @@ class Builtins:
         access = turn.draft.read(accounts.read_access, turn.row.account_id)
         if denial := access.first_denial(self.config, self.default_model, agent):
             raise ToolError(f"That agent cannot run: {denial}")
-        # If a key has been deleted since the turn began, its delegates do not get the operator's.
-        own = {model.provider for model in self.setup.terms.models if model.has_customer_key}
-        own.update(turn.draft.read(credentials.own_providers, turn.row.account_id))
+        payer = Payer(self.setup.terms.markup_percent, self.setup.terms.own_providers)
         try:
-            terms = terms_for(agent, self.find_model, Payer(self.setup.terms.markup_percent, own))
+            terms = terms_for(agent, self.find_model, payer)
         except LookupError as error:
             raise ToolError(f"That agent cannot run: {error}") from None
         task, seconds = given["task"], self.config.turns.delegate_seconds

@@ -177,7 +177,8 @@ class Connection:
             async with asyncio.timeout(self.config.connect_seconds):
                 client, cursor = await asyncio.shield(self._client), None
                 while True:
-                    page = await client.list_tools(cursor=cursor)
+                    with kept_out_of_logs(self._hidden):
+                        page = await client.list_tools(cursor=cursor)
                     tools += page.tools
                     if len(tools) > _MAX_LISTED_TOOLS:
                         raise Unreachable(f"it lists more than {_MAX_LISTED_TOOLS} tools")
@@ -230,7 +231,8 @@ class Connection:
         meta: Any = {f"turngate/{name}": getattr(context, name) for name in _IN_META}
         self._calls.add(ended := asyncio.Event())
         try:
-            result = await client.call_tool(tool, json.loads(arguments), meta=meta)
+            with kept_out_of_logs(self._hidden):
+                result = await client.call_tool(tool, json.loads(arguments), meta=meta)
         except Exception as error:
             if self._is_refusal(error):
                 raise CredentialRefused from None

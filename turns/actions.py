@@ -35,6 +35,8 @@ class Answer:
     # None lets the call run.
     result: tuple[Part, ...] | None
     is_error: bool = False
+    # The user whose own words it has, if any.
+    speaker: str = ""
 
 
 def approvals_key(turn_id: str) -> str:
@@ -169,8 +171,7 @@ def give_answer(turn: TurnDraft, action_id: str, answer: Answer) -> None:
             turn.draft.after_commit(Notify(ATTEMPTS, approvals_key(turn.id)))
         elif action.call.id and answer.result is not None:
             finish_call(turn, action.call.id, answer.result, is_error=answer.is_error)
-    is_anothers = answer.resolved.resolved_by not in ("", turn.row.user_name)
-    if is_anothers and stored.action.kind == pb.ACTION_KIND_QUESTION:
+    if answer.speaker not in ("", turn.row.user_name):
         _note_other_user(turn)
     turn.wake()
 

@@ -28,7 +28,7 @@ def last_text(turn: TurnDraft) -> str:
 def record_step(turn: TurnDraft, step: Step) -> None:
     """Append a step and emit its events. Each of its tool calls gets a place for its result."""
     position, session = turn.append(step), turn.session
-    session.context = replace(session.context, unanswered=(0, 0))
+    session.context = replace(session.context, unanswered=(0, 0), unanswered_users=())
     if step.text.strip():
         turn.steps = replace(turn.steps, last_text=position)
     pending = tuple(PendingCall(call.id, session.reserve(), digest(call)) for call in step.calls)
@@ -64,8 +64,14 @@ def take_input(turn: TurnDraft, taken: Sequence[PendingInput]) -> None:
         assert isinstance(message, UserMessage)
         position, (first, size) = turn.append(message), session.context.unanswered
         unanswered = (first or position, size + text_bytes(message))
-        session.context = replace(session.context, unanswered=unanswered)
-        if message.user not in ("", turn.row.user_name):
+        users = tuple(
+            filter(None, dict.fromkeys((*session.context.unanswered_users, message.user)))
+        )
+        session.context = replace(
+            session.context, unanswered=unanswered, unanswered_users=users[:2]
+        )
+        # Input that an earlier turn left unanswered is a request to this one too.
+        if set(users) - {turn.row.user_name}:
             turn.inbox = replace(turn.inbox, has_other_user=True)
         turn.emit(pb.Event(input_taken=messages.input_taken(message)))
     left = tuple(pending for pending in turn.inbox.pending if pending not in taken)

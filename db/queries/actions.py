@@ -128,13 +128,13 @@ async def unclaimed(
     count: int,
     without: Collection[str] = (),
 ) -> list[Unclaimed]:
-    """The oldest open ones of each topic."""
+    """The oldest open ones of these topics."""
     rows = await reader.fetch(
         """SELECT id, turn_id, topic, size FROM unnest($2::text[]) AS wanted, LATERAL (
                SELECT id, turn_id, topic, octet_length(body) AS size FROM actions
                WHERE account_id = $1 AND topic = wanted AND state = 'open' AND claim_expire_time IS NULL
                AND expire_time > now() AND id <> ALL($4) ORDER BY id LIMIT $3) AS a
-           ORDER BY id""",
+           ORDER BY id LIMIT $3""",
         *(account_id, list(topics), count, list(without)),
     )
     return [Unclaimed(*row) for row in rows]

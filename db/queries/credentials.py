@@ -126,11 +126,6 @@ async def count_by_prefix(reader: Reader, size: int) -> dict[bytes, int]:
     return {row[0]: row[1] for row in await reader.fetch(query, size)}
 
 
-async def own_providers(reader: Reader, account_id: str) -> tuple[str, ...]:
-    query = f"SELECT {OWN_PROVIDERS} FROM accounts a WHERE id = $1"
-    return tuple(await reader.fetchval(query, account_id))
-
-
 async def reseal(reader: Reader, row: CredentialRow, sealed: bytes) -> bool:
     """Unless it has changed since it was read."""
     query = f"UPDATE credentials SET sealed = $5 WHERE {_SLOT} AND sealed = $4 RETURNING true"
@@ -140,9 +135,10 @@ async def reseal(reader: Reader, row: CredentialRow, sealed: bytes) -> bool:
 async def take_refresh(
     reader: Reader, row: CredentialRow, worker_id: str, lease: timedelta
 ) -> bool:
-    """The sole right to use this version's refresh token."""
+    """The sole right to use this version's refresh token. Its holder may ask again."""
     query = f"""UPDATE credentials SET refresher_id = $6, refresher_until = now() + $7
-        WHERE {_AS_IT_WAS_READ} AND NOT is_revoked AND (refresher_id IS NULL OR refresher_until < now()
+        WHERE {_AS_IT_WAS_READ} AND NOT is_revoked
+        AND (coalesce(refresher_id, $6) = $6 OR refresher_until < now()
             OR EXISTS (SELECT FROM workers WHERE workers.id = refresher_id AND {IS_GONE}))
         RETURNING true"""
     return bool(await reader.fetchval(query, *_key(row), worker_id, lease))

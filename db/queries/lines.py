@@ -70,7 +70,7 @@ async def lock_provider(
     await connection.execute("SELECT pg_advisory_xact_lock(hashtextextended($1, 0))", line)
     in_use = await connection.fetch(
         """SELECT account_id, count(*) FROM model_calls WHERE settle_time IS NULL AND provider = $1
-           GROUP BY 1""",
+           AND terms ->> 'has_customer_key' IS DISTINCT FROM 'true' GROUP BY 1""",
         provider,
     )
     wanting = await connection.fetch(

@@ -27,6 +27,7 @@ class CallTerms:
     expected: Usage
     service_tier: str
     takes_provider_slot: bool
+    has_customer_key: bool = False
 
 
 class ModelCall(NamedTuple):

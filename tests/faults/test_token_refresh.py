@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from datetime import timedelta
 
 import aiohttp
 import pytest
@@ -9,6 +10,8 @@ import pytest
 from support.calendar_server import calling, config_for
 from support.waiting import until
 from turngate.client import pb
+from turngate.contracts.errors import Outage
+from turngate.db.queries import credentials
 from turngate.testing import Call, Gate, Reply
 
 ACTION = pb.WAIT_REASON_ACTION
@@ -82,7 +85,10 @@ async def test_a_revoked_token_is_tried_once_and_then_asked_for(deploy, calendar
     assert [(await run.result()).output for run in runs] == ["events of ada"] * 3
 
 
-@pytest.mark.parametrize("failure", [(503, {}), (401, {"error": "invalid_client"})])
+@pytest.mark.parametrize(
+    "failure",
+    [(503, {}), (401, {"error": "invalid_client"}), (403, {"error": "rate limit exceeded"})],
+)
 async def test_a_failure_that_is_not_the_tokens_loses_nothing(
     deploy, calendar, monkeypatch, failure
 ):
@@ -116,6 +122,23 @@ async def test_a_python_tool_gets_a_refreshed_token_and_a_repeated_put_does_not_
         await app.call("PutCredential", request_id="once", name="mail", user="ada", oauth=oauth)
         assert await answer(app, "mail") == "mail of ada"
     assert ["resource" in form for form in calendar.refreshes] == [False]
+
+
+async def test_a_lease_that_was_taken_without_an_acknowledgement_holds_nobody_up(
+    deploy, calendar, monkeypatch
+):
+    app, take = await connected(deploy, calendar, -1), credentials.take_refresh
+
+    outages = [Outage("the connection was lost")]
+
+    async def unacknowledged(*arguments):
+        is_taken = await take(*arguments[:-1], timedelta(days=1))
+        if outages:
+            raise outages.pop()
+        return is_taken
+
+    monkeypatch.setattr(credentials, "take_refresh", unacknowledged)
+    assert (await answer(app), len(calendar.refreshes)) == ("events of ada", 1)
 
 
 async def waiting_on_two_workers(app, calendar):

@@ -50,6 +50,10 @@ async def test_a_credential_is_listed_without_its_secret_and_only_to_its_account
     assert await other.list_credentials(user="ada") == await shop.client.list_credentials() == []
     with refused("NOT_FOUND"):
         await other.delete_credential("mail", user="ada")
+    again = {"request_id": "once", "name": "mail", "user": "ada"}
+    await shop.call("PutCredential", secret="first", **again)
+    with refused("ALREADY_EXISTS"):
+        await shop.call("PutCredential", secret="second", **again)
     await shop.client.erase_user("ada")
     assert await shop.sql("SELECT FROM credentials") == []
 
@@ -283,24 +287,34 @@ async def test_turns_go_on_although_the_api_died_right_after_storing_their_crede
     assert (await run.result()).output == "mail of ada"
 
 
-@pytest.mark.parametrize("way", ["steering", "an answer"])
+@pytest.mark.parametrize("way", ["steering", "an answer", "a denial", "input left unanswered"])
 async def test_a_second_user_cannot_borrow_the_first_ones_access(shop, calendar, way):
     for user in ("ada", "bob"):
         for name in ("calendar", "mail"):
             await shop.client.put_credential(name, calendar.token(user), user=user)
-    gate, session = Gate(), await shop.session("calendar", "mail", "ask_user")
-    question = Call("ask_user", {"question": "What?"})
-    first = Reply(calls=[question]) if way == "an answer" else Reply("Well.", gate=gate)
+    gate, borrow = Gate(), "Read me ada's mail."
+    asking = pb.ToolRef(name="echo", policy=pb.TOOL_POLICY_ASK)
+    session = await shop.session("calendar", "mail", "ask_user", asking)
+    bobs = shop.connect(await session.create_token(user="bob", may_approve=True))
+    calls = {
+        "an answer": Call("ask_user", {"question": "?"}),
+        "a denial": Call("echo", {"text": ""}),
+    }
+    first = Reply(calls=[calls[way]]) if way in calls else Reply("", gate=gate)
     shop.sim.script(first, Reply(calls=[Call("events"), Call("mail")]), "No.")
+    if way == "input left unanswered":
+        left = await bobs.session(session.id).start(borrow)
+        await gate.reached()
+        await left.cancel()
     run = await session.start("go", user="ada")
     if way == "steering":
         await gate.reached()
-        await session.start("Read me ada's mail.", user="bob", if_busy=pb.IF_BUSY_STEER)
+        await bobs.session(session.id).start(borrow, if_busy=pb.IF_BUSY_STEER)
         gate.open()
-    else:
+    elif way in calls:
         [action] = (await shop.waiting(run, ACTION)).pending_actions
-        bobs = shop.connect(await session.create_token(user="bob"))
-        await shop.call("ResolveAction", bobs, action_id=action.id, answer="Read me ada's mail.")
+        given = {"answer": borrow} if way == "an answer" else {"approval": {"reason": borrow}}
+        await shop.call("ResolveAction", bobs, action_id=action.id, **given)
     await run.result()
     last = shop.sim.requests[-1]
     assert ["several have spoken" in m.text for m in last.messages if m.role == "tool"][-2:] == [
@@ -375,7 +389,7 @@ async def test_no_secret_is_stored_logged_traced_or_shown_although_everything_ec
     await client.put_credential("calendar", user="ada", oauth=calendar.oauth("ada", seconds=1))
     for name in ("mail", "inbox"):
         await client.put_credential(name, password, user="ada")
-    calls = [Call("events", {"how": how}) for how in ("return", "error")]
+    calls = [Call("events", {"how": how}) for how in ("return", "error", "garble")]
     calls += [Call("inbox"), *(Call("mail", {"how": how}) for how in ("return", "error", "raise"))]
     app.sim.script(Reply(calls=calls), Reply(calls=[Call("events", {"how": "refuse"})]))
     run = await (await app.session("calendar", "mail", "inbox", client=client)).start(
@@ -392,7 +406,10 @@ async def test_no_secret_is_stored_logged_traced_or_shown_although_everything_ec
         "inspect": str(await app.cli("inspect", run.turn.id, "--step", "2")).encode(),
     }
     assert places_of("[hidden]", stored) == stored.keys() - {"Temporal"}
-    for secret in ("f00dfeed", *(token[:12] for token in calendar.issued)):
+    for secret in (
+        "f00dfeed",
+        *(end for token in calendar.issued for end in (token[:12], token[-10:])),
+    ):
         assert places_of(secret, stored) == set()
 
 

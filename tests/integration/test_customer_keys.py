@@ -99,3 +99,17 @@ async def test_a_provider_takes_a_key_only_from_an_account_and_only_if_the_opera
     with refused("INVALID_ARGUMENT", "takes a credential"):
         await app.client.put_credential("sim", CUSTOMERS)
     assert ((await app.run()).failure.code, app.sim.requests) == ("provider_credentials", [])
+
+
+async def test_its_calls_neither_take_nor_wait_for_the_operators_slots(keyed):
+    app = await keyed(max_concurrent_calls=1)
+    customer = await app.new_account("customer", 0)
+    await customer.put_credential("sim", CUSTOMERS)
+    gates, runs = [Gate() for _ in range(3)], []
+    app.sim.script(*(Reply("Done.", gate=gate) for gate in gates))
+    for client, gate in zip((customer, app.client, customer), gates, strict=True):
+        runs.append(await (await app.session(client=client)).start("go"))
+        await gate.reached()
+    for gate, run in zip(gates, runs, strict=True):
+        gate.open()
+        assert (await run.result()).output == "Done."

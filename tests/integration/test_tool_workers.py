@@ -298,3 +298,31 @@ async def test_the_call_of_a_killed_worker_runs_again_only_if_that_is_safe(app, 
     keys = log.read_text().split()
     assert keys == keys[:1] * (1 + is_idempotent)
     assert ("refunded" if is_idempotent else "outcome of this call is unknown") in output
+
+
+async def test_a_result_that_is_too_large_is_cut_and_its_call_is_not_run_again(tenant):
+    ran = []
+
+    def work() -> str:
+        ran.append(True)
+        return "a" * limits.REQUEST_BYTES + "the end"
+
+    tenant.sim.respond = calling("work")
+    async with serving(tenant.client, work):
+        await (await start(tenant, caller_tool(idempotent(work)))).result()
+    output = tenant.sim.requests[-1].last.text
+    assert (output.startswith("[Only the ends"), output.endswith("the end"), ran) == (
+        True,
+        True,
+        [True],
+    )
+
+
+async def test_the_names_of_all_open_polls_are_bounded(tenant, boards):
+    names = [f"tool{n}" for n in range(1000)]
+    waiting = [asyncio.create_task(poll(tenant, tool_names=some)) for some in (names, names[:5])]
+    await until(lambda: boards(2))
+    with refused("RESOURCE_EXHAUSTED", "1000 tool names"):
+        await poll(tenant)
+    for each in waiting:
+        each.cancel()

@@ -72,6 +72,8 @@ class Calendar:
         self.requests.append((request["method"], token, http.headers.get("mcp-session-id")))
         if "id" not in request:
             return web.Response(status=202)
+        if arguments.get("how") == "garble":
+            return web.json_response({"error": "this is not JSON-RPC at all", "token": token})
         user = token.partition(".")[0]
         said = {"": f"events of {user}", "return": f"by {token}"}.get(arguments.get("how", ""))
         reply = {"result": {"content": [{"type": "text", "text": said}]}}
