@@ -150,15 +150,16 @@ async def diagnose(
             checks.append(("models", _no_models))
         return f"{len(config.models)} models; its keys, tools, hooks and sinks load"
 
+    async def postgres() -> str:
+        found = await _postgres(settings)
+        checks.append(("secret keys", partial(secret_keys.check, settings)))
+        return found
+
     checks += [("configuration", configuration), ("admin key", partial(_admin_key, settings))]
     checks += [
-        (n, partial(check, settings))
-        for n, check in (
-            ("Postgres", _postgres),
-            ("Temporal", _temporal),
-            ("S3", _s3),
-            ("secret keys", secret_keys.check),
-        )
+        ("Postgres", postgres),
+        ("Temporal", partial(_temporal, settings)),
+        ("S3", partial(_s3, settings)),
     ]
     is_well = True
     async with stack:

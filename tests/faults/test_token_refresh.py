@@ -113,7 +113,7 @@ async def test_no_token_goes_to_an_issuer_that_is_not_who_the_server_named(deplo
 async def test_a_python_tool_gets_a_refreshed_token_and_a_repeated_put_does_not_undo_that(
     deploy, calendar
 ):
-    mail = {"function": "support.tools:mail", "credential": "user", "token_url": calendar.token_url}
+    mail = {"function": "support.mail:mail", "credential": "user", "token_url": calendar.token_url}
     app = await deploy(tools={"mail": mail})
     oauth = calendar.oauth("ada")
     oauth.access_token = "bad token"

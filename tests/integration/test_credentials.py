@@ -61,8 +61,8 @@ async def test_a_credential_is_listed_without_its_secret_and_only_to_its_account
 async def test_a_credential_that_nothing_could_use_is_refused_with_the_cause(shop):
     await shop.reload(
         tools={
-            "team": {"function": "support.tools:mail", "credential": "account"},
-            "vip": {"function": "support.tools:mail", "credential": "account", "restricted": True},
+            "team": {"function": "support.mail:mail", "credential": "account"},
+            "vip": {"function": "support.mail:mail", "credential": "account", "restricted": True},
         }
     )
     oauth = {"access_token": "a", "refresh_token": "r"}
@@ -129,7 +129,7 @@ async def test_a_stdio_server_runs_once_for_each_user_and_again_for_a_new_creden
 
 
 async def test_an_accounts_credential_serves_all_its_users_and_no_other_account(deploy):
-    app = await deploy(tools={"mail": {"function": "support.tools:mail", "credential": "account"}})
+    app = await deploy(tools={"mail": {"function": "support.mail:mail", "credential": "account"}})
     await app.client.put_credential("mail", "acme's secret")
     app.sim.respond = calling("mail")
     for user in ("ada", ""):

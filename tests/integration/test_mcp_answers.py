@@ -285,7 +285,7 @@ async def test_instructions_are_headed_ordered_bounded_and_only_from_servers_in_
         await connect(name="denied", instructions="No.", rules={"policy": "deny"}),
         await connect(name="unwanted", instructions="No."),
     ]
-    box = Toolbox(connected[0].pool, [one.server for one in connected], {})
+    box = Toolbox(connected[0].pool, None, [one.server for one in connected], {})
     box.collect_instructions()
     assert box.instructions == ""
     for one in connected:

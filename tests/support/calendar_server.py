@@ -145,7 +145,7 @@ async def serving_calendar():
 
 
 def config_for(calendar, **settings):
-    mail = {"function": "support.tools:mail", "credential": "user"}
+    mail = {"function": "support.mail:mail", "credential": "user"}
     server = {"url": calendar.url, "credential": "user", "display_name": "your calendar"}
     return {"mcp": {"calendar": merged(server, settings)}, "tools": {"mail": mail}}
 

@@ -2,8 +2,6 @@
 
 import asyncio
 import io
-import json
-import logging
 import os
 import random
 import signal
@@ -16,7 +14,7 @@ from pathlib import Path
 from PIL import Image as Picture
 from pydantic import Field
 
-from turngate.tools import CredentialRefused, File, Image, ToolContext, ToolError
+from turngate.tools import Image, ToolContext, ToolError
 
 
 async def lookup(key: str) -> str:
@@ -113,18 +111,3 @@ def fetch(path: str) -> dict:
     from turngate.tools import File
 
     return {"found": File(Path(path).read_bytes(), path)}
-
-
-def mail(context: ToolContext, how: str = "") -> object:
-    """Says whose mail it read, by the start of the credential, or gives the credential away."""
-    secret = context.credential
-    if secret.startswith("bad"):
-        raise CredentialRefused
-    if how == "raise":
-        logging.getLogger("mail").warning("about to use %s", secret)
-        raise ValueError(f"401 for {secret!r}")
-    if how == "error":
-        raise ToolError(f"refused: {secret}")
-    if how == "return":
-        return [repr(context), json.dumps([secret]), File(secret.encode(), "token.txt")]
-    return f"mail of {secret[:3]}"
