@@ -89,7 +89,7 @@ async def test_calls_run_side_by_side_up_to_the_bound_and_their_leases_are_renew
     claims = (
         "SELECT claim_expire_time FROM actions WHERE account_id = $1 AND claimant <> '' ORDER BY 1"
     )
-    async with serving(tenant.client, work, concurrency=12, lease_seconds=3):
+    async with serving(tenant.client, work, concurrency=12, lease_seconds=9):
         try:
             run = await start(tenant, WORK)
             await until(lambda: len(started) == 12)
@@ -260,10 +260,10 @@ async def test_a_worker_outlasts_its_api(app):
         assert (await run.result()).output == "done"
 
 
-async def in_a_call(app, declared):
+async def in_a_call(app, declared, lease_seconds):
     """A worker's process, and a run whose call it has begun."""
     log, release = app.folder / "refunds", app.folder / "release"
-    command = [sys.executable, tool_worker.__file__]
+    command = [sys.executable, tool_worker.__file__, str(lease_seconds)]
     worker = Process(
         "tool worker", command, app.folder / "tools.log", env=app.environ(PYTHONSAFEPATH="1")
     )
@@ -276,7 +276,7 @@ async def in_a_call(app, declared):
 
 
 async def test_on_sigterm_a_worker_finishes_its_calls_and_takes_no_more(app, boards):
-    worker, run, log, release = await in_a_call(app, tool_worker.refund)
+    worker, run, log, release = await in_a_call(app, tool_worker.refund, 600)
     await until(lambda: boards(1))
     worker.send(signal.SIGTERM)
     await until(lambda: boards(0))
@@ -290,7 +290,7 @@ async def test_on_sigterm_a_worker_finishes_its_calls_and_takes_no_more(app, boa
 @pytest.mark.parametrize("is_idempotent", [False, True])
 async def test_the_call_of_a_killed_worker_runs_again_only_if_that_is_safe(app, is_idempotent):
     declared = idempotent(tool_worker.refund) if is_idempotent else tool_worker.refund
-    worker, run, log, release = await in_a_call(app, declared)
+    worker, run, log, release = await in_a_call(app, declared, 4)
     await app.kill(worker)
     release.touch()
     async with serving(app.client, declared):

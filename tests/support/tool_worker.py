@@ -1,5 +1,6 @@
 """A program that serves one function, which writes to a log and waits for a file."""
 
+import sys
 import time
 from pathlib import Path
 
@@ -16,4 +17,4 @@ def refund(log: str, wait_for: str, context: ToolContext) -> str:
 
 if __name__ == "__main__":
     with Client() as client:
-        client.serve([refund], lease_seconds=2)
+        client.serve([refund], lease_seconds=float(sys.argv[1]))
