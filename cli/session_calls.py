@@ -5,7 +5,7 @@ import copy
 import json
 import re
 import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,6 +16,7 @@ from yarl import URL
 from ..client import AsyncClient, AsyncSession, TurngateError
 from ..contracts import pb
 from ..contracts.errors import SetupError
+from ..contracts.messages import parts_of
 from ..providers.http import http_client
 from .agent_files import read_agent
 from .remote import with_client
@@ -27,13 +28,6 @@ T = TypeVar("T")
 
 def _call(work: Callable[[AsyncClient], Awaitable[T]]) -> T:
     return with_client(work, "TURNGATE_API_KEY")
-
-
-def _parts(item: pb.HistoryItem) -> Iterator[pb.Part]:
-    yield from item.user_message.input
-    yield from item.tool_result.result.content
-    for message in item.model_step.messages:
-        yield from message.content
 
 
 async def _include_file(client: AsyncClient, http: aiohttp.ClientSession, part: pb.Part) -> None:
@@ -69,7 +63,7 @@ def export(session_id: str, with_files: bool) -> None:
         items = await _ended_history(client.session(session_id))
         async with http_client() as http:
             for item in items:
-                for part in _parts(item):
+                for part in parts_of(item):
                     if (
                         with_files
                         and part.HasField("artifact")

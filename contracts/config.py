@@ -234,8 +234,8 @@ class ToolSource(ToolRules):
 
     @model_validator(mode="after")
     def _has_credential_to_configure(self) -> Self:
-        for name in sorted(self.model_fields_set & _OF_CREDENTIAL) if not self.credential else ():
-            raise ValueError(f"`{name}` needs `credential`")
+        if not self.credential and (given := self.model_fields_set & _OF_CREDENTIAL):
+            raise ValueError(f"`{min(given)}` needs `credential`")
         return self
 
 

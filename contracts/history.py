@@ -211,3 +211,7 @@ class Entry:
     item: Item
     # Known only where history is listed or imported.
     time: datetime | None = field(default=None, compare=False)
+
+    @property
+    def is_hidden(self) -> bool:
+        return isinstance(self.item, Guidance) and self.item.hidden

@@ -1,7 +1,8 @@
 """History items as the API shows them."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import get_args
 
 from . import pb
 from .history import (
@@ -15,6 +16,7 @@ from .history import (
     Guidance,
     Message,
     Part,
+    Phase,
     ProviderTool,
     Reasoning,
     Step,
@@ -30,6 +32,7 @@ PHASES = {
     "commentary": pb.PHASE_COMMENTARY,
     "final_answer": pb.PHASE_FINAL_ANSWER,
 }
+PHASE_NAMES: dict[int, Phase] = {PHASES[name]: name for name in get_args(Phase)}
 
 
 def artifact(stored: Artifact) -> pb.Artifact:
@@ -145,3 +148,15 @@ def history_item(entry: Entry) -> pb.HistoryItem:
             shown.compaction_summary = summary
             shown.kept_positions.extend(kept)
     return shown
+
+
+def parts_of(item: pb.HistoryItem) -> Iterator[pb.Part]:
+    yield from item.user_message.input
+    yield from item.tool_result.result.content
+    for message in item.model_step.messages:
+        yield from message.content
+
+
+def is_long_output(part: pb.Part) -> bool:
+    """All of a tool's long output. The text before it has the beginning and the end."""
+    return not part.artifact.name and part.artifact.media_type.startswith("text/")

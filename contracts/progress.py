@@ -190,8 +190,6 @@ class Needs:
     fails_if_over_budget: bool = False
     # The caller shows the answer, of this kind, as it streams, and cannot take any of it back.
     live_answer: Literal["", "text", "json"] = ""
-    # If an action expires, its caller has gone, and would not see another model call.
-    ends_if_unanswered: bool = False
     # The caller speaks the Responses API. It runs functions without claiming them, so no tool
     # worker may take one, and it cannot be asked for a credential.
     is_response: bool = False

@@ -6,16 +6,14 @@ So a worker first takes the sole right to use it, and stores the new tokens befo
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
 from datetime import timedelta
-from typing import ParamSpec, TypeVar
 
 import aiohttp
 import structlog
 
 from ..contracts.config import McpConfig, ToolSource
-from ..contracts.errors import Outage
 from ..db.database import Database
+from ..db.patience import Patience
 from ..db.queries import credentials
 from ..db.queries.credentials import CredentialRow
 from . import oauth
@@ -23,16 +21,14 @@ from .discovery import Endpoint, discover, resource_of
 from .oauth import RefreshFailed, Revoked
 from .sealing import Contents, SecretKeys
 
-P = ParamSpec("P")
-T = TypeVar("T")
 log = structlog.get_logger()
 # A token is refreshed this long before it expires, or after half of a shorter life.
 MARGIN = timedelta(seconds=60)
 _REQUEST_SECONDS = 20
 # New tokens in hand are worth waiting out a failover of Postgres for.
-_STORE_SECONDS = 120
+_PATIENCE = Patience(seconds=120, pause_seconds=0.2)
 # It ends at once if its holder is found dead, so it can be long enough for all of the above.
-_LEASE = timedelta(seconds=_REQUEST_SECONDS + _STORE_SECONDS + 30)
+_LEASE = timedelta(seconds=_REQUEST_SECONDS + _PATIENCE.seconds + 30)
 _DISCOVERED_SECONDS = 3600
 
 
@@ -95,7 +91,9 @@ class Refresher:
         while True:
             asked = time.monotonic()
             # After an outage it may hold the lease without knowing, so it goes on until it does know.
-            if await _patiently(credentials.take_refresh, self._pool, row, self._worker_id, _LEASE):
+            if await _PATIENCE.run(
+                credentials.take_refresh, self._pool, row, self._worker_id, _LEASE
+            ):
                 # A worker that was frozen meanwhile has been taken for dead, and must ask again.
                 if time.monotonic() - asked < 2:
                     return True
@@ -114,22 +112,12 @@ class Refresher:
                     self._http, endpoint.token_url, endpoint.resource, source, old
                 )
         except Revoked:
-            return await _patiently(credentials.revoke, self._pool, row)
+            return await _PATIENCE.run(credentials.revoke, self._pool, row)
         except Exception:
-            await _patiently(credentials.give_up_refresh, self._pool, row, self._worker_id)
+            await _PATIENCE.run(credentials.give_up_refresh, self._pool, row, self._worker_id)
             raise
         sealed, life = self._keys.seal(row.slot, new.contents), new.expires_in
         due_in = life and max(life - MARGIN, life / 2)
-        return await _patiently(credentials.store_refreshed, self._pool, row, sealed, life, due_in)
-
-
-async def _patiently(query: Callable[P, Awaitable[T]], *arguments: P.args, **named: P.kwargs) -> T:
-    """The query must be safe to repeat."""
-    deadline = time.monotonic() + _STORE_SECONDS
-    while True:
-        try:
-            return await query(*arguments, **named)
-        except Outage:
-            if time.monotonic() > deadline:
-                raise
-            await asyncio.sleep(0.2)
+        return await _PATIENCE.run(
+            credentials.store_refreshed, self._pool, row, sealed, life, due_in
+        )

@@ -21,9 +21,11 @@ class Background:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._loops: set[asyncio.Task[Any]] = set()
 
-    def spawn(self, name: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """The task may serve many accounts, so it does not wait for the share of the current one."""
-        with working_for(SERVICE):
+    def spawn(
+        self, name: str, work: Coroutine[Any, Any, T], *, account_id: str = SERVICE
+    ) -> asyncio.Task[T]:
+        """A task may serve many accounts, so it waits for the share of one only if that is named."""
+        with working_for(account_id):
             task = asyncio.create_task(work, name=name)
         self._tasks.add(task)
         task.add_done_callback(self._finished)

@@ -16,6 +16,7 @@ OUTCOME_UNKNOWN = (
     "The outcome of this call is unknown: it was started, but no result was recorded. "
     "It may have taken effect. Check before you repeat it."
 )
+NOT_COMPLETED = "Not completed: the turn ended."
 _STRICTNESS: list[Policy] = ["allow", "ask", "deny"]
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from ..contracts import limits, messages, pb
 from ..contracts.errors import Invalid, NotFound
-from ..contracts.history import Entry, Guidance
+from ..contracts.history import Entry
 from ..contracts.ids import new_id
 from ..contracts.text import byte_size
 from ..db.queries import history
@@ -149,9 +149,4 @@ def _instructions(session: pb.Session) -> list[pb.HistoryItem]:
 
 
 def _shown(entries: Sequence[Entry]) -> list[pb.HistoryItem]:
-    hidden = [isinstance(entry.item, Guidance) and entry.item.hidden for entry in entries]
-    return [
-        messages.history_item(e)
-        for e, is_hidden in zip(entries, hidden, strict=True)
-        if not is_hidden
-    ]
+    return [messages.history_item(entry) for entry in entries if not entry.is_hidden]

@@ -12,7 +12,6 @@ from ..credentials.refreshing import MARGIN
 from ..credentials.sealing import Contents, Unreadable
 from ..db.queries import credentials
 from ..db.queries.credentials import CredentialRow, Kind, Slot
-from ..isolation.shares import working_for
 from ..process.runtime import Runtime
 from ..rules.access import Access
 from ..turns.credentials import announce
@@ -52,12 +51,10 @@ class Credentials(Handlers):
                     f"request_id {request.request_id!r} was used for another secret"
                 )
 
-        async def wake_turns() -> None:
-            with working_for(slot.account_id):
-                await announce(self.writer, slot)
-
         # If this process dies first, a worker finishes it.
-        waking = self.node.database.background.spawn("announce a credential", wake_turns())
+        waking = self.node.database.background.spawn(
+            "announce a credential", announce(self.writer, slot), account_id=slot.account_id
+        )
         await asyncio.wait([waking], timeout=_ANNOUNCE_SECONDS)
         return _message(row)
 

@@ -18,7 +18,6 @@ from ..contracts.history import (
     Item,
     Message,
     Part,
-    Phase,
     ProviderTool,
     Reasoning,
     Step,
@@ -32,11 +31,6 @@ from ..db.queries.artifacts import find_artifact
 from ..rules.imports import Given, arrange
 from ..rules.schemas import is_json_object
 from . import checks, content
-
-_PHASES: dict[int, Phase] = {
-    pb.PHASE_COMMENTARY: "commentary",
-    pb.PHASE_FINAL_ANSWER: "final_answer",
-}
 
 
 async def read_history(
@@ -160,7 +154,7 @@ class _Reader:
         if not all(image.is_image for image in images):
             raise Invalid(f"{field}.content", "may have only text and images")
         text = "".join(part.text for part in parts if isinstance(part, Text))
-        phase = _PHASES.get(message.phase, "")
+        phase = messages.PHASE_NAMES.get(message.phase, "")
         said = Message(message.message_id, text, phase, citations=_citations(message.citations))
         return [said, *images] if text.strip() else [*images]
 

@@ -4,7 +4,6 @@ from collections import Counter
 
 from ..db.database import Database
 from ..db.queries import responses
-from ..isolation.shares import SERVICE, working_for
 
 _MOST_UNWRITTEN = 10_000
 
@@ -28,8 +27,7 @@ class RefusedTries:
         try:
             while counts := self._unwritten:
                 self._unwritten = Counter()
-                with working_for(SERVICE):
-                    await responses.add_refused(self._database.pool, counts)
+                await responses.add_refused(self._database.pool, counts)
         finally:
             self._is_writing = False
 

@@ -76,7 +76,6 @@ async def new_response(
         needs=Needs(
             fails_if_over_budget=not asked.is_background,
             live_answer="" if not is_live else "json" if terms.output_schema_json else "text",
-            ends_if_unanswered=True,
             is_response=True,
         ),
         user=asked.user or session.user,

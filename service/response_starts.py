@@ -28,6 +28,7 @@ from ..db.queries.sessions import get_session
 from ..process.node import Node
 from ..rules import responses as rules
 from ..rules.responses import InputItem
+from ..rules.tools import NOT_COMPLETED
 from ..turns import forks, sessions, views
 from ..turns import responses as decisions
 from ..turns.actions import Answer
@@ -42,7 +43,7 @@ from .response_setups import Asked, new_response
 _EVENTS_AT_ONCE = 50
 # Vendors refuse a prompt that has no user's message, or that ends in the model's own words.
 _GO_ON = Guidance("Go on.", hidden=True)
-_NO_RESULT = (Text("Not completed: the turn ended."),)
+_NO_RESULT = (Text(NOT_COMPLETED),)
 
 
 @dataclass(slots=True)

@@ -9,7 +9,6 @@ from ..artifacts import store
 from ..artifacts.bucket import StorageUnavailable, key_of
 from ..contracts import limits, messages, pb
 from ..contracts.errors import Invalid, NotFound, Unavailable, WrongState
-from ..contracts.history import Guidance
 from ..contracts.ids import new_id
 from ..db.queries import retention
 from ..db.queries.agents import get_agent
@@ -169,7 +168,7 @@ class Sessions(Handlers):
         items, token = paging.page(
             [(e.position, messages.history_item(e)) for e in found], has_next
         )
-        hidden = {e.position for e in found if isinstance(e.item, Guidance) and e.item.hidden}
+        hidden = {e.position for e in found if e.is_hidden}
         return Page([item for item in items if item.position not in hidden], token)
 
     async def get_artifact(

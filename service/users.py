@@ -7,7 +7,6 @@ from ..contracts import pb
 from ..contracts.errors import Invalid, NotFound
 from ..db.changes import Draft
 from ..db.queries import erasures, notes
-from ..isolation.shares import working_for
 from ..turns.erasure import run_batch
 from ..turns.notes import write_note
 from . import checks
@@ -57,13 +56,9 @@ class Users(Handlers):
     async def erase_user(self, request: pb.EraseUserRequest, caller: Caller) -> pb.Erasure:
         checks.required(request, "user")
         erasure = await erasures.begin(self.pool, caller.account_id, request.user)
-
-        async def first_batch() -> None:
-            with working_for(erasure.account_id):
-                await run_batch(self.writer, self.node.bucket, erasure)
-
+        batch = run_batch(self.writer, self.node.bucket, erasure)
         # If this process dies in the batch, or it fails, a worker takes the erasure up.
-        first = self.node.database.background.spawn("erase", first_batch())
+        first = self.node.database.background.spawn("erase", batch, account_id=erasure.account_id)
         await asyncio.wait([first], timeout=_FIRST_BATCH_SECONDS)
         return await erasures.get_erasure(self.pool, caller.account_id, request.user)
 

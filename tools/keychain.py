@@ -1,14 +1,15 @@
 """The credentials that one attempt's tools may use."""
 
-import asyncio
-import time
 from collections import Counter
 
 from ..contracts.config import Config, ToolSource
-from ..contracts.errors import Outage
 from ..credentials.vault import Credential, Unusable, Vault
+from ..db.patience import Patience
 from ..db.queries.credentials import Slot
 from ..turns.claimed import PATIENCE_SECONDS, ClaimedTurn
+
+# Ending the attempt in an outage would cut off the calls that run beside the one that asks.
+_PATIENCE = Patience(PATIENCE_SECONDS, pause_seconds=0.5)
 
 
 class Keychain:
@@ -43,15 +44,8 @@ class Keychain:
         source, row = self._source(name), self._turn.row
         slot = Slot(row.account_id, row.user_name if source.credential == "user" else "", name)
         # If a token that was refreshed after a refusal is refused too, a third would be as well.
-        may_renew, deadline = self._refusals[name] < 2, time.monotonic() + PATIENCE_SECONDS
-        while True:
-            try:
-                return await self._vault.for_tool(slot, source, self._refused, may_renew)
-            except Outage:
-                # Ending the attempt would cut off the calls that run beside this one.
-                if time.monotonic() > deadline:
-                    raise
-                await asyncio.sleep(0.5)
+        may_renew = self._refusals[name] < 2
+        return await _PATIENCE.run(self._vault.for_tool, slot, source, self._refused, may_renew)
 
     def note_refusal(self, credential: Credential) -> None:
         if (refused := (credential.id, credential.version)) not in self._refused:

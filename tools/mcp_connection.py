@@ -158,8 +158,8 @@ class Connection:
         )
 
     async def _authorise(self, request: httpx2.Request) -> None:
-        is_configured = request.url.netloc == httpx2.URL(self.config.url or "").netloc
-        if (credential := self._credential) and is_configured:
+        credential = self._credential
+        if credential and request.url.netloc == httpx2.URL(self.config.url or "").netloc:
             if header := self.config.credential_header:
                 request.headers[header] = credential.value
             else:

@@ -52,9 +52,14 @@ def _wants_credential(response: httpx2.Response) -> bool:
     return response.status_code == 401 or (response.status_code == 403 and lacks_scope)
 
 
-def refuses_credential(error: BaseException) -> bool:
+def _ungrouped(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    return error
+
+
+def refuses_credential(error: BaseException) -> bool:
+    error = _ungrouped(error)
     return any(isinstance(e, BadStatus) and e.wants_credential for e in (error, error.__cause__))
 
 
@@ -84,8 +89,7 @@ async def _is_answer(response: httpx2.Response) -> bool:
 
 def cause_of(error: BaseException) -> str:
     """One line for the model and the log. Messages that may quote the server's URL are left out."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = _ungrouped(error)
     if isinstance(error.__cause__, httpx2.RequestError) and isinstance(error, mcp.MCPError):
         error = error.__cause__
     name = type(error).__name__

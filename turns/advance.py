@@ -84,7 +84,8 @@ def _end_wait(turn: TurnDraft, call: PendingCall) -> None:
     else:
         result = "This expired before anyone answered it. Nothing was done."
         finish_call(turn, call.call_id, result, is_error=True)
-    if call.state == "action" and turn.progress.needs.ends_if_unanswered:
+    if call.state == "action" and turn.progress.needs.is_response and not turn.row.parent_turn_id:
+        # Its caller has gone, and would not see another model call.
         turn.progress = replace(
             turn.progress, ending=End.cancelled("its caller did not answer in time")
         )

@@ -13,7 +13,7 @@ from ..db.effects import Measure, Notify
 from ..db.notifications import ATTEMPTS
 from ..db.queries import events, turns
 from ..rules.steps import delegate_reply
-from ..rules.tools import OUTCOME_UNKNOWN
+from ..rules.tools import NOT_COMPLETED, OUTCOME_UNKNOWN
 from .actions import close_action
 from .drafts import TreeDraft, TurnDraft
 from .history import discard_output, last_text, record_step
@@ -99,7 +99,7 @@ def _answer_pending_calls(turn: TurnDraft) -> None:
         has_begun = call.state == "started"
         if call.state == "action":
             has_begun = close_action(turn, call.waits_for, pb.ActionResolved(outcome="closed"))
-        result = OUTCOME_UNKNOWN if has_begun else "Not completed: the turn ended."
+        result = OUTCOME_UNKNOWN if has_begun else NOT_COMPLETED
         finish_call(turn, call.call_id, result, is_error=True)
 
 

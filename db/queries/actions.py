@@ -8,7 +8,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from asyncpg import Record
 
-from ...contracts import pb
+from ...contracts import limits, pb
 from ...contracts.errors import NotFound
 from .. import statements
 from ..pages import PagedQuery, byte_size
@@ -146,8 +146,8 @@ async def of_poll(
     """Those that it has claimed and that are still open: their ids, and those of their turns."""
     rows = await reader.fetch(
         """SELECT id, turn_id FROM actions WHERE state = 'open' AND poll_id = $2 AND account_id = $1
-           AND claimant = $3 AND claim_expire_time IS NOT NULL ORDER BY id LIMIT 100""",
-        *(account_id, poll_id, claimant),
+           AND claimant = $3 AND claim_expire_time IS NOT NULL ORDER BY id LIMIT $4""",
+        *(account_id, poll_id, claimant, limits.POLLED_ACTIONS),
     )
     return [(row["id"], row["turn_id"]) for row in rows]
 

@@ -7,6 +7,7 @@ from ...contracts import pb
 from ...contracts.errors import NotFound
 from ...rules.agent_names import AgentName
 from .. import statements
+from ..locks import lock_name
 from ..pages import PagedQuery, byte_size
 from ..pool import Connection, Reader
 from ..schema import agents
@@ -63,8 +64,7 @@ async def lock_latest(
     connection: Connection, account_id: str, name: str
 ) -> tuple[int, pb.Agent | None]:
     """The last version that the name has had, and its agent unless that has been deleted."""
-    lock = "SELECT pg_advisory_xact_lock(hashtextextended($1, 0))"
-    await connection.execute(lock, f"agent {account_id} {name}")
+    await lock_name(connection, f"agent {account_id} {name}")
     row = await connection.fetchrow(*_UP_TO(account_id=account_id, name=name, version=LAST_VERSION))
     if row is None:
         return 0, None

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from asyncpg import Record
 
 from ..database import Database
+from ..locks import lock_name
 from ..pool import Reader
 from .workers import IS_GONE
 
@@ -42,7 +43,6 @@ _COLUMNS = """account_id, user_name, name, id, version, kind, sealed, create_tim
     is_revoked, coalesce(refresh_time <= now(), false), coalesce(expire_time <= now(), false)"""
 _SLOT = "(account_id, user_name, name) = ($1, $2, $3)"
 _AS_IT_WAS_READ = f"{_SLOT} AND (id, version) = ($4, $5)"
-_LOCK = "SELECT pg_advisory_xact_lock(hashtextextended($1, 0))"
 # Of an account's row `a`.
 OWN_PROVIDERS = """ARRAY(SELECT name FROM credentials
     WHERE account_id = a.id AND user_name = '' AND kind = 'provider_key')"""
@@ -64,7 +64,7 @@ async def find(reader: Reader, slot: Slot) -> CredentialRow | None:
 
 async def lock(reader: Reader, slot: Slot) -> CredentialRow | None:
     """None can be put there until the transaction ends. The slot may be empty, so no row is locked."""
-    await reader.execute(_LOCK, slot.label)
+    await lock_name(reader, slot.label)
     return await find(reader, slot)
 
 

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from ...rules import lines
 from ...rules.admission import Contender
 from ..effects import Wake
+from ..locks import lock_name
 from ..pool import Connection, Reader
 from ..rows import SESSION, TURN, SessionRow, TurnRow
 from ..schema import sessions, turns
@@ -67,7 +68,7 @@ async def lock_provider(
 ) -> tuple[list[Contender], int]:
     """The accounts that want the provider's slots, and how many slots are in use."""
     line = lines.for_provider(provider)
-    await connection.execute("SELECT pg_advisory_xact_lock(hashtextextended($1, 0))", line)
+    await lock_name(connection, line)
     in_use = await connection.fetch(
         """SELECT account_id, count(*) FROM model_calls WHERE settle_time IS NULL AND provider = $1
            AND terms ->> 'has_customer_key' IS DISTINCT FROM 'true' GROUP BY 1""",

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from .. import statements
+from ..locks import lock_name
 from ..pool import Connection, Reader
 from ..schema import notes, user_notes
 from ..statements import Write
@@ -28,9 +29,8 @@ async def names(reader: Reader, notebook: Notebook) -> list[tuple[str, bool]]:
 
 
 async def lock_names(connection: Connection, notebook: Notebook) -> list[tuple[str, bool]]:
-    lock = "SELECT pg_advisory_xact_lock(hashtextextended($1, 0))"
     owner = notebook if notebook.user else (notebook.account_id, notebook.workspace)
-    await connection.execute(lock, " ".join(("notes", *owner)))
+    await lock_name(connection, " ".join(("notes", *owner)))
     return await names(connection, notebook)
 
 

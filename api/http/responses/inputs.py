@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 from ....contracts import limits, pb
 from ....contracts.errors import Invalid, NotFound
 from ....contracts.ids import new_id
+from ....contracts.messages import PHASES
 from ....rules.responses import InputItem
 from ....service import checks
 from ..bodies import Json, inline_file
@@ -12,7 +13,6 @@ from ..exchange import Exchange
 from . import items as shown
 
 _Found = TypeVar("_Found", pb.ToolCall, pb.MessageCompleted)
-_PHASES = {name: number for number, name in shown.PHASES.items()}
 
 
 class Inputs:
@@ -81,7 +81,7 @@ class Inputs:
         if has_files and role != "user":
             raise Invalid(f"{field}.content", "may have images and files only in a user's message")
         if role == "assistant":
-            phase = _PHASES.get(str(item.get("phase")), pb.PHASE_UNSPECIFIED)
+            phase = PHASES.get(str(item.get("phase")), pb.PHASE_UNSPECIFIED)
             self._said(field, pb.MessageCompleted(content=[pb.Part(text=text)], phase=phase))
             return
         if role == "user":

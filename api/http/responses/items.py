@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from ....contracts import pb
 from ....contracts.errors import Invalid
+from ....contracts.messages import PHASE_NAMES, is_long_output
 from ..bodies import Json
 from ..exchange import Exchange
 
-PHASES = {pb.PHASE_COMMENTARY: "commentary", pb.PHASE_FINAL_ANSWER: "final_answer"}
 # The protocol has approvals only for the tools of an MCP server.
 _SERVER_LABEL = "turngate"
 
@@ -35,7 +35,8 @@ def output_message(
         "status": status,
         "content": content,
     }
-    return message | ({"phase": PHASES[phase]} if phase in PHASES else {})  # type: ignore[index]
+    name = PHASE_NAMES.get(phase)
+    return message | ({"phase": name} if name else {})
 
 
 def reasoning(item_id: str, summary: list[Json], status: str) -> Json:
@@ -75,12 +76,7 @@ def function_call(call: pb.ToolCall) -> Json:
 
 
 def function_output(finished: pb.ToolFinished) -> Json:
-    # A long output's text has its beginning and end, and the artifact with all of it follows.
-    parts = [
-        p
-        for p in finished.result.content
-        if p.artifact.name or not p.artifact.media_type.startswith("text/")
-    ]
+    parts = [part for part in finished.result.content if not is_long_output(part)]
     is_text = all(part.WhichOneof("kind") == "text" for part in parts)
     return {
         "type": "function_call_output",

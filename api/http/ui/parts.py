@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ....contracts import pb
+from ....contracts.messages import is_long_output, parts_of
 from ....rules.schemas import parse_json
 from ..bodies import Json
 
@@ -29,8 +30,7 @@ def text_of(content: Iterable[pb.Part]) -> str:
 
 def files_in(content: Iterable[pb.Part]) -> list[pb.Artifact]:
     """Without a tool's long output, which its text stands in for."""
-    stored = (part.artifact for part in content if part.HasField("artifact"))
-    return [each for each in stored if each.name or not each.media_type.startswith("text/")]
+    return [p.artifact for p in content if p.HasField("artifact") and not is_long_output(p)]
 
 
 def file_part(artifact: pb.Artifact, links: Links) -> Json:
@@ -80,16 +80,10 @@ def call_fields(call: pb.ToolCall) -> Json:
 
 
 def artifacts_in(shown: pb.Event | pb.HistoryItem) -> list[pb.Artifact]:
-    if isinstance(shown, pb.Event):
-        content = [
-            *shown.input_taken.input,
-            *shown.message_completed.content,
-            *shown.tool_finished.result.content,
-        ]
-    else:
-        content = [*shown.user_message.input, *shown.tool_result.result.content]
-        content += [part for message in shown.model_step.messages for part in message.content]
-    return files_in(content)
+    if isinstance(shown, pb.HistoryItem):
+        return files_in(parts_of(shown))
+    said, result = shown.message_completed, shown.tool_finished.result
+    return files_in([*shown.input_taken.input, *said.content, *result.content])
 
 
 def credentials_asked(turn: pb.Turn) -> list[Json]:
