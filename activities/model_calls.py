@@ -69,9 +69,8 @@ class ModelCaller:
         size = byte_size(instructions + text)
         most = size + 2 * sizes.TEMPLATE_TOKENS + sizes.template_tokens(model)
         bound = provider_tools.bound(provider, request, most, model.context_window)
-        return request, ProposedCall(
-            purpose, model, provider, Usage(sizes.tokens(size)), bound, cap
-        )
+        expected, agent = Usage(sizes.tokens(size)), self.turn.setup.terms.agent_name
+        return request, ProposedCall(purpose, model, provider, expected, bound, cap, agent=agent)
 
     def start(self, admitted: Admitted, request: ModelRequest) -> "LiveCall":
         return LiveCall(self, admitted, request)

@@ -174,6 +174,7 @@ class Prompter:
         proposed = ProposedCall(
             *("step", model, provider.config, fullness.size.expected, bound),
             *(request.max_output_tokens, request.service_tier, record),
+            agent=self._turn.setup.terms.agent_name,
         )
         return Prompt(request, proposed, records, prefix, is_probe)
 

@@ -6,12 +6,15 @@ from datetime import datetime, timedelta
 from functools import partial
 from itertools import compress
 
+from ..billing import credit
 from ..contracts.errors import NotFound
-from ..db.queries import actions, model_calls, reconciling, workers
+from ..db.queries import actions, grants, model_calls, reconciling, workers
 from ..db.queries.reconciling import DueTurn
 from ..process.node import Node
 from ..turns import repairs
 from ..turns.actions import end_lapsed_claim
+
+_ACCOUNTS_AT_ONCE = 200
 
 
 async def check_workflows(node: Node) -> None:
@@ -52,3 +55,9 @@ async def end_lapsed_claims(node: Node) -> None:
     for action_id, turn_id in await actions.with_lapsed_claims(node.pool):
         with suppress(NotFound):
             await node.writer.change_turn(turn_id, partial(end_lapsed_claim, action_id=action_id))
+
+
+async def reckon_due_credit(node: Node) -> None:
+    """Grants take effect, expire and renew on time, even for an account that makes no calls."""
+    for account_id in await grants.due_accounts(node.pool, _ACCOUNTS_AT_ONCE):
+        await node.writer.apply(partial(credit.current_funds, account_id=account_id))

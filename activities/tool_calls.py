@@ -21,6 +21,7 @@ from ..credentials.vault import Credential, Lacking, Unusable
 from ..isolation import helpers
 from ..isolation.secrecy import kept_out_of_logs
 from ..process.runtime import Runtime
+from ..rules import tool_prices
 from ..rules import tools as rules
 from ..rules.schemas import is_quick_to_check, parse_json, text_violation, violation
 from ..rules.sizes import tool_output_bytes
@@ -34,6 +35,7 @@ from ..turns.actions import open_action
 from ..turns.claimed import ClaimedTurn
 from ..turns.drafts import TurnDraft
 from ..turns.tool_calls import finish_call, finish_unknown, mark
+from ..turns.tool_charges import hold_price, terms_of_call
 
 log = structlog.get_logger()
 
@@ -147,13 +149,8 @@ class ToolRunner:
         except Unusable as error:
             return await self._refuse(call, f"This call did not run, because {error}.", verdicts)
 
-        def start(turn: TurnDraft) -> None:
-            mark(turn, call.id, "started")
-            if tool.server:
-                used = self.toolbox.after_use(tool.server, turn.session.context.connections)
-                turn.session.context = replace(turn.session.context, connections=used)
-
-        await self.turn.write("tool start", start)
+        if not await self.turn.write("tool start", partial(self._start, tool=tool, call=call)):
+            return None
         try:
             with self._span(call) as span:
                 result = await self._invoke_with(credential, tool, call)
@@ -178,6 +175,19 @@ class ToolRunner:
             )
         finish = partial(finish_call, call_id=call.id, result=parts, is_error=result.is_error)
         return await self.turn.write("tool result", finish, verdicts.apply)
+
+    def _start(self, turn: TurnDraft, tool: ExternalTool, call: Call) -> bool:
+        """Returns False if the call cannot be afforded yet."""
+        terms = self.turn.setup.terms
+        if tariff := tool_prices.find(terms.tool_tariffs, tool.billed_as, tool.server):
+            priced = terms_of_call(call.id, tool.billed_as, tariff, terms.agent_name)
+            if not hold_price(turn, priced, self.runtime.config.turns):
+                return False
+        mark(turn, call.id, "started")
+        if tool.server:
+            used = self.toolbox.after_use(tool.server, turn.session.context.connections)
+            turn.session.context = replace(turn.session.context, connections=used)
+        return True
 
     async def _invoke_with(
         self, credential: Credential | None, tool: ExternalTool, call: Call

@@ -35,6 +35,7 @@ class Upkeep:
         repeat("reconcile", partial(reconciler.check_workflows, node), 1)
         repeat("settle lapsed holds", self._settle_lapsed_holds, self._timeout / 2)
         repeat("end lapsed claims", partial(reconciler.end_lapsed_claims, node), 1)
+        repeat("reckon due credit", partial(reconciler.reckon_due_credit, node), 1)
         repeat("announce credentials", partial(credentials.announce, node.writer), 1)
         repeat("erase users", partial(erasure.run_due, node.writer, node.bucket), 1)
         repeat("delete unstored responses", self._delete_unstored, 1)

@@ -1,17 +1,18 @@
-"""Admitting a model call: hold the most that it can cost, or say what it must wait for.
+"""Admitting a call to a model or a priced tool: hold the most that it can cost, or say what it must wait for.
 
 The turn that has waited longest in an account goes first: every other call must leave free what
 that turn needs. So a large call is not starved by small ones that keep overlapping.
 """
 
-from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from fractions import Fraction
+from functools import partial
 
 from ..contracts.config import ProviderConfig
 from ..contracts.ids import new_id
 from ..contracts.models import Model
-from ..contracts.money import Bound, Usage
+from ..contracts.money import Bound, Shortfall, Usage
 from ..contracts.turns import Purpose, WaitReason
 from ..db.changes import Draft
 from ..db.effects import WakeProvider
@@ -22,9 +23,10 @@ from ..db.queries.model_calls import CallTerms, ModelCall
 from ..db.rows import SessionRow, TurnRow, subjects_of
 from ..rules import admission, lines, pricing
 from ..rules.admission import Allowance, Meter, Shortage, Waiter
-from ..rules.funds import Room
+from ..rules.credit import NEVER
+from ..rules.funds import Room, with_hold
 from ..rules.prompts import PromptRecord
-from . import ledger, limits
+from . import credit, ledger, limits
 
 # A call's hold outlives its deadline by this much before the reconciler settles it.
 _LEASE_MARGIN_SECONDS = 300
@@ -41,12 +43,22 @@ class ProposedCall:
     max_output_tokens: int
     service_tier: str = ""
     record: PromptRecord = field(default_factory=PromptRecord)
+    # The stored agent that it is billed under.
+    agent: str = ""
     id: str = field(default_factory=lambda: new_id("mc"))
 
     @property
     def provider_cap(self) -> int | None:
         """It divides the operator's quota, which a customer's own key does not use."""
         return None if self.model.has_customer_key else self.provider.max_concurrent_calls
+
+    @property
+    def terms(self) -> CallTerms:
+        model = self.model
+        return CallTerms(
+            *(self.purpose, model.name, model.tariff, self.expected, self.service_tier),
+            *(bool(self.provider_cap), model.has_customer_key, self.agent),
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +78,9 @@ class Refused:
     detail: str
     # What the call will hold once other calls have ended.
     wanted: Allowance = admission.NO_ALLOWANCE
-    # If a limit stands in the way: that limit, and when its period ends.
+    # If only more budget can help: what is lacking, and the limit, if it is one.
+    shortfall: Shortfall | None = None
     limit: Limit | None = None
-    resets: datetime | None = None
 
 
 def admit(
@@ -78,16 +90,32 @@ def admit(
     provider, cap = call.model.provider, call.provider_cap
     # The provider's lock comes before the account's.
     has_slot, free_slots = _provider_slots(draft, turn, call, is_aside) if cap else (True, 0)
-    verdict = _check_account(draft, turn, session, call, is_aside)
+    terms, most = call.terms, call.max_output_tokens
+    verdict = _check_account(draft, turn, session, terms, call.bound, most, is_aside=is_aside)
     if isinstance(verdict, Allowance) and not has_slot:
         detail = f"one of provider {provider}'s {cap} concurrent model calls"
         verdict = Refused(WaitReason.CAPACITY, lines.for_provider(provider), detail)
     if free_slots > isinstance(verdict, Allowance):
         draft.after_commit(WakeProvider(provider))
-    if isinstance(verdict, Refused) or verdict.output_tokens < call.max_output_tokens:
-        # The account may have more than its worst case.
-        draft.require_locks()
-    return verdict if isinstance(verdict, Refused) else _hold(draft, turn, session, call, verdict)
+    if isinstance(verdict, Refused):
+        return verdict
+    lease = timedelta(seconds=call.provider.total_seconds + _LEASE_MARGIN_SECONDS)
+    opened = _call(draft, turn, session, terms, verdict)._replace(
+        id=call.id, provider=provider, shown=call.record, expire_time=draft.now + lease
+    )
+    _hold(draft, turn, opened)
+    return Admitted(opened, verdict.output_tokens, call.bound.prompt_tokens, verdict.capped_by)
+
+
+def admit_tool(
+    draft: Draft, turn: TurnRow, session: SessionRow, terms: CallTerms, bound: Bound
+) -> ModelCall | Refused:
+    verdict = _check_account(draft, turn, session, terms, bound, 0)
+    if isinstance(verdict, Refused):
+        return verdict
+    opened = _call(draft, turn, session, terms, verdict)._replace(id=draft.new_id("tc"))
+    _hold(draft, turn, opened)
+    return opened
 
 
 def _provider_slots(
@@ -103,17 +131,21 @@ def _provider_slots(
 
 
 def _check_account(
-    draft: Draft, turn: TurnRow, session: SessionRow, call: ProposedCall, is_aside: bool
+    draft: Draft,
+    turn: TurnRow,
+    session: SessionRow,
+    terms: CallTerms,
+    bound: Bound,
+    output_tokens: int,
+    *,
+    is_aside: bool = False,
 ) -> Allowance | Refused:
-    account, subjects, day = (
-        draft.funds(turn.account_id),
-        subjects_of(turn, session),
-        draft.now.date(),
-    )
-    needs = _needs(turn, call)
+    account = credit.current_funds(draft, turn.account_id)
+    subjects, day = subjects_of(turn, session), draft.now.date()
+    needs = _needs(turn, terms, bound)
     if account.has_limits and not (draft.is_locked or is_aside):
         # Most calls fit under their limits with room to spare, which the commit can verify.
-        most = {meter: need.at(call.max_output_tokens) for meter, need in needs.items()}
+        most = {meter: need.at(output_tokens) for meter, need in needs.items()}
         draft.assume_room(
             Room(
                 turn.account_id,
@@ -128,27 +160,30 @@ def _check_account(
         applying = []
     else:
         applying = limits.applying(draft, account, subjects, day)
-    budgets = limits.budgets(account, applying)
+    budgets = [credit.balance_budget(draft, turn.account_id), *map(limits.budget, applying)]
     if ahead := _waiter_ahead(draft, turn) if account.is_contended else None:
         budgets = [admission.with_room_for(ahead, budget) for budget in budgets]
     least = max(admission.LEAST_OUTPUT_TOKENS, turn.progress.retries.least_output_tokens)
     if is_aside:
-        budgets, least = [admission.with_spare_room(b) for b in budgets], call.max_output_tokens
-    verdict = admission.admit(budgets, needs, call.max_output_tokens, least)
+        budgets, least = [admission.with_spare_room(b) for b in budgets], output_tokens
+    verdict = admission.admit(budgets, needs, output_tokens, least)
+    cap = account.max_concurrent_calls * terms.slots
+    is_full = cap and account.open_calls + is_aside + bool(ahead) >= cap
+    if isinstance(verdict, Shortage) or verdict.output_tokens < output_tokens or is_full:
+        # The account may have more than its worst case.
+        draft.require_locks()
     if isinstance(verdict, Shortage):
-        return _short_of(verdict, applying)
-    cap = account.max_concurrent_calls
-    if cap and account.open_calls + is_aside + bool(ahead) >= cap:
+        return _short_of(draft, turn, verdict, applying)
+    if is_full:
         detail = f"one of the account's {cap} concurrent model calls"
         return Refused(WaitReason.CAPACITY, lines.for_holds(), detail, verdict)
     return verdict
 
 
-def _needs(turn: TurnRow, call: ProposedCall) -> dict[Meter, pricing.WorstCase]:
-    tariff = call.model.tariff
+def _needs(turn: TurnRow, terms: CallTerms, bound: Bound) -> dict[Meter, pricing.WorstCase]:
     return {
-        "cost": pricing.worst_charge(tariff, call.bound, call.service_tier),
-        "tokens": pricing.worst_tokens(tariff, call.bound),
+        "cost": pricing.worst_charge(terms.tariff, bound, terms.service_tier),
+        "tokens": pricing.worst_tokens(terms.tariff, bound),
         "turns": pricing.WorstCase(Fraction(not turn.progress.admission.is_counted), Fraction(0)),
     }
 
@@ -160,24 +195,27 @@ def _waiter_ahead(draft: Draft, turn: TurnRow) -> Waiter | None:
     return Waiter(subjects_of(*first), *first[0].progress.admission.wanted_hold)
 
 
-def _short_of(shortage: Shortage, applying: list[Limit]) -> Refused:
+def _short_of(draft: Draft, turn: TurnRow, shortage: Shortage, applying: list[Limit]) -> Refused:
     budget = shortage.budget
     if shortage.only_held:
         line = lines.for_holds(budget.scope, budget.subject)
         detail = f"calls in flight to release {budget.name}"
-    else:
-        unit = "micros" if budget.meter == "cost" else budget.meter
-        line, detail = lines.BUDGET, f"{budget.name}, short of {unit} by {shortage.lacking}"
+        return Refused(WaitReason.BUDGET, line, detail, shortage.wanted)
     limit = next((limit for limit in applying if limit.id == budget.limit_id), None)
-    return Refused(WaitReason.BUDGET, line, detail, shortage.wanted, limit, budget.resets)
+    if not limit:
+        budget = replace(budget, resets=credit.next_credit_time(draft, turn.account_id))
+    unit = "micros" if budget.meter == "cost" else budget.meter
+    detail = f"{budget.name}, short of {unit} by {shortage.lacking}"
+    shortfall = budget.short_by(shortage.lacking)
+    return Refused(WaitReason.BUDGET, lines.BUDGET, detail, shortfall=shortfall, limit=limit)
 
 
-def _hold(
-    draft: Draft, turn: TurnRow, session: SessionRow, proposed: ProposedCall, allowance: Allowance
-) -> Admitted:
-    model, provider = proposed.model, proposed.provider
-    call = ModelCall(
-        id=proposed.id,
+def _call(
+    draft: Draft, turn: TurnRow, session: SessionRow, terms: CallTerms, allowance: Allowance
+) -> ModelCall:
+    """All that calls to models and to tools have in common."""
+    return ModelCall(
+        id="",
         account_id=turn.account_id,
         session_id=session.id,
         turn_id=turn.id,
@@ -187,26 +225,24 @@ def _hold(
         user_name=turn.user_name,
         generation=turn.generation,
         worker_id=turn.worker_id,
-        provider=model.provider,
-        terms=CallTerms(
-            *(proposed.purpose, model.name, model.tariff, proposed.expected),
-            *(proposed.service_tier, bool(proposed.provider_cap), model.has_customer_key),
-        ),
-        shown=proposed.record,
+        provider="",
+        terms=terms,
+        shown=PromptRecord(),
         hold_micros=allowance.hold_micros,
         hold_tokens=allowance.hold_tokens,
         day=draft.now.date(),
         after_sequence=session.last_sequence,
         admit_time=draft.now,
-        expire_time=draft.now + timedelta(seconds=provider.total_seconds + _LEASE_MARGIN_SECONDS),
+        expire_time=NEVER,
     )
-    draft.move_funds(call.account_id, 0, call.hold_micros, calls=1)
-    draft.write(accounts.hold(call.account_id, call.hold_micros), model_calls.insert(call))
+
+
+def _hold(draft: Draft, turn: TurnRow, call: ModelCall) -> None:
+    account_id, micros, slots = call.account_id, call.hold_micros, call.terms.slots
+    draft.change_funds(account_id, partial(with_hold, micros=micros, calls=slots))
+    draft.write(accounts.hold(account_id, micros, slots), model_calls.insert(call))
     if not turn.progress.admission.is_counted:
-        draft.write(add_spend(call.account_id, call.subjects, call.day, turns=1))
-    return Admitted(
-        call, allowance.output_tokens, proposed.bound.prompt_tokens, allowance.capped_by
-    )
+        draft.write(add_spend(account_id, call.subjects, call.day, turns=1))
 
 
 def record_refusal(draft: Draft, turn: TurnRow, refused: Refused) -> None:

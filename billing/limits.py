@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta
 
 from ..contracts import pb
-from ..contracts.errors import Denied, Invalid, NotFound
+from ..contracts.errors import Denied, Invalid, NotFound, WrongState
+from ..contracts.money import limit_enums
 from ..db.changes import Draft
 from ..db.effects import WakeLines
 from ..db.queries import limits
@@ -19,15 +20,25 @@ _PERIODS = {"day": "daily ", "month": "monthly ", "": ""}
 def limit_message(limit: Limit) -> pb.Limit:
     return pb.Limit(
         id=limit.id,
-        scope=pb.LimitScope.Value(f"LIMIT_SCOPE_{limit.scope.upper()}"),
+        plan=limit.plan,
         subject=limit.subject,
-        meter=pb.LimitMeter.Value(f"LIMIT_METER_{limit.meter.upper()}"),
-        period=pb.LimitPeriod.Value(f"LIMIT_PERIOD_{limit.period.upper() or 'UNSPECIFIED'}"),
         amount=limit.amount,
         used=limit.used,
         held=limit.held,
         set_by_admin=limit.set_by_admin,
+        **limit_enums(limit.scope, limit.meter, limit.period),
     )
+
+
+def key_of(limit: pb.Limit) -> dict[str, str]:
+    """What tells it from its owner's other limits, as it is stored."""
+    period = pb.LimitPeriod.Name(limit.period) if limit.period else ""
+    return {
+        "scope": pb.LimitScope.Name(limit.scope).removeprefix("LIMIT_SCOPE_").lower(),
+        "subject": limit.subject,
+        "meter": pb.LimitMeter.Name(limit.meter).removeprefix("LIMIT_METER_").lower(),
+        "period": period.removeprefix("LIMIT_PERIOD_").lower(),
+    }
 
 
 def in_force(matching: Sequence[Limit]) -> list[Limit]:
@@ -54,16 +65,7 @@ def applying(draft: Draft, funds: Funds, subjects: Mapping[str, str], day: date)
     return in_force(draft.read(limits.matching, funds.account_id, day, tuple(subjects.items())))
 
 
-def budgets(funds: Funds, applying: Sequence[Limit]) -> list[Budget]:
-    """The account's balance, and then each limit."""
-    room = funds.balance_micros + funds.credit_line_micros
-    return [
-        Budget("the account's balance", "cost", room, funds.held_micros),
-        *map(_budget, applying),
-    ]
-
-
-def _budget(limit: Limit) -> Budget:
+def budget(limit: Limit) -> Budget:
     next_start = {
         "day": limit.period_start + timedelta(days=1),
         "month": (limit.period_start + timedelta(days=31)).replace(day=1),
@@ -77,14 +79,15 @@ def _budget(limit: Limit) -> Budget:
         resets=datetime.combine(next_start, time(), UTC) if next_start else None,
         scope=limit.scope,
         subject=limit.subject,
+        period=limit.period,
     )
 
 
 def report_reached(draft: Draft, account_id: str, limit: Limit, turn_id: str) -> None:
     """Once for each subject in each period, and again if the limit's amount has changed."""
-    last = draft.read(limits.last_reached, limit.id, limit.subject)
-    if last != (limit.period_start, limit.amount):
-        draft.write(limits.mark_reached(limit))
+    last = draft.read(limits.last_reached, account_id, limit)
+    if last and last != (limit.period_start, limit.amount):
+        draft.write(limits.mark_reached(account_id, limit))
         reached = pb.LimitReached(limit=limit_message(limit), turn_id=turn_id)
         ledger.post(draft, account_id, pb.BillingEvent(limit_reached=reached))
 
@@ -92,7 +95,8 @@ def report_reached(draft: Draft, account_id: str, limit: Limit, turn_id: str) ->
 def set_ceiling(draft: Draft, account_id: str, scope: str, subject: str, micros: int) -> None:
     """On a turn or a session that is being created."""
     key = {"scope": scope, "subject": subject, "meter": "cost", "period": "", "set_by_admin": False}
-    draft.write(*limits.put(draft.new_id("lim"), account_id, micros, **key))
+    draft.write(limits.expect_limits(account_id))
+    draft.write(limits.put(draft.new_id("lim"), account_id, micros, **key))
 
 
 def set_limit(draft: Draft, account_id: str, amount: int, key: Mapping[str, object]) -> Limit:
@@ -108,17 +112,21 @@ def set_limit(draft: Draft, account_id: str, amount: int, key: Mapping[str, obje
         # A ceiling has one amount, so the admin's replaces the one that the caller gave.
         draft.write(limits.delete(account_id=account_id, **{**key, "set_by_admin": False}))
     limit_id, today = draft.new_id("lim"), draft.now.astimezone(UTC).date()
-    draft.write(*limits.put(limit_id, account_id, amount, **key))
+    draft.write(limits.expect_limits(account_id), limits.put(limit_id, account_id, amount, **key))
     draft.after_commit(WakeLines(account_id))
     return draft.read(limits.once_put, account_id, today, limit_id, amount, tuple(key.items()))
 
 
 def delete_limit(draft: Draft, account_id: str, limit_id: str, *, by_admin: bool) -> None:
     draft.lock_account(account_id)
-    is_admins = draft.read(limits.is_set_by_admin, account_id, limit_id)
-    if is_admins is None:
+    if not (found := draft.read(limits.set_by, account_id, limit_id)):
         raise NotFound("limit", limit_id)
+    is_admins, plan = found
     if is_admins and not by_admin:
         raise Denied(f"limit {limit_id} was set with the admin key")
+    if plan:
+        raise WrongState(
+            f"limit {limit_id} is plan {plan!r}'s; change the plan, or set one over it"
+        )
     draft.write(limits.delete(id=limit_id))
     draft.after_commit(WakeLines(account_id))

@@ -1,4 +1,4 @@
-"""Settling a model call: its usage record, its debit and the release of its hold, together."""
+"""Settling a call: its usage record, its debit and the release of its hold, together."""
 
 from typing import Literal
 
@@ -11,7 +11,7 @@ from ..db.queries.limits import add_spend
 from ..db.queries.model_calls import ModelCall
 from ..rules import lines, pricing
 from ..rules.admission import collectable
-from . import ledger, limits
+from . import credit, ledger, limits
 
 # The account pays for a call whose result it got, and for one that was cut short on its behalf.
 CallOutcome = Literal["completed", "cut", "failed", "lost"]
@@ -36,7 +36,8 @@ def settle(draft: Draft, call: ModelCall, outcome: CallOutcome, report: Report) 
         # The provider reported more than was held: take what the budgets allow.
         draft.require_locks()
         applying = limits.applying(draft, account, call.subjects, call.day)
-        charged = collectable(limits.budgets(account, applying), call.hold_micros, price)
+        balance = credit.balance_budget(draft, call.account_id, overrun=(call.id, price))
+        charged = collectable([balance, *map(limits.budget, applying)], call.hold_micros, price)
     record = pb.UsageRecorded(
         model_call_id=call.id,
         session_id=call.session_id,
@@ -60,14 +61,16 @@ def settle(draft: Draft, call: ModelCall, outcome: CallOutcome, report: Report) 
         served_model=report.served_model,
         service_tier=report.service_tier,
         externally_billed=terms.tariff.externally_billed,
+        tool=terms.tool,
+        tool_call_id=terms.tool_call_id,
+        agent=terms.agent,
     )
     tokens = report.usage.tokens if terms.tariff.counts_tokens and outcome in _CHARGED else 0
     draft.write(
         model_calls.close(call.id, draft.now, is_estimate=report.estimated),
         add_spend(call.account_id, call.subjects, call.day, cost=charged, tokens=tokens),
     )
-    event = pb.BillingEvent(usage_recorded=record)
-    ledger.post(draft, call.account_id, event, -charged, call.hold_micros)
+    credit.charge(draft, call, record)
     if account.is_contended:
         draft.after_commit(WakeLines(call.account_id, lines.for_all_holds(call.subjects)))
     if terms.takes_provider_slot:

@@ -3,13 +3,16 @@
 import sys
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
+from google.protobuf.json_format import MessageToJson
 from google.protobuf.message import Message
 
 from ..client import AsyncClient
 from ..contracts import pb
-from ..contracts.money import dollars
+from ..contracts.money import dollars, timestamp
+from .plan_files import read_plan
 from .remote import with_client
 from .tables import Row, print_rows
 from .terminal import printable, word
@@ -40,12 +43,17 @@ def _print(
     print_rows(list(as_row(blank)), [as_row(message) for message in messages], output)
 
 
+def _when(message: Any, field: str) -> str:
+    return str(getattr(message, field).ToJsonString()) if message.HasField(field) else ""
+
+
 def _account(account: pb.Account) -> Row:
     terms = {
         field.name: getattr(account.terms, field.name) for field in account.terms.DESCRIPTOR.fields
     }
-    access = terms.pop("access")
+    access, plan, _ = map(terms.pop, ("access", "plan", "anniversary"))
     terms |= {"models": ",".join(access.models), "tools": ",".join(access.tools)}
+    terms |= {"plan": plan, "renews": _when(account, "renew_time")}
     return {
         "account": account.id,
         "balance_micros": account.balance_micros,
@@ -64,22 +72,42 @@ def _limit(limit: pb.Limit, *, as_dollars: bool = True) -> Row:
         "meter": word(pb.LimitMeter.Name(limit.meter), "LIMIT_METER_"),
         "period": word(pb.LimitPeriod.Name(limit.period), "LIMIT_PERIOD_") if limit.period else "",
         **{name: dollars(figure) if is_money else figure for name, figure in figures.items()},
-        "set_by": "admin" if limit.set_by_admin else "account",
+        "set_by": "plan" if limit.plan else "admin" if limit.set_by_admin else "account",
     }
 
 
 def _key(key: pb.ApiKey) -> Row:
-    def when(field: Any) -> str:
-        return str(getattr(key, field).ToJsonString()) if key.HasField(field) else ""
-
     return {
         "id": key.id,
-        "created": when("create_time"),
-        "revoked": when("revoke_time"),
+        "created": _when(key, "create_time"),
+        "revoked": _when(key, "revoke_time"),
         "name": key.name,
         "scopes": ",".join(key.scopes),
-        "expires": when("expire_time"),
-        "last_used": when("last_used_time"),
+        "expires": _when(key, "expire_time"),
+        "last_used": _when(key, "last_used_time"),
+    }
+
+
+def _grant(grant: pb.Grant) -> Row:
+    return {
+        **{name: getattr(grant, name) for name in ("id", "amount_micros", "remaining_micros")},
+        "state": "voided"
+        if grant.state == "expired" and grant.HasField("void_time")
+        else grant.state,
+        "effective": _when(grant, "effective_time"),
+        "expires": _when(grant, "expire_time"),
+        **{name: getattr(grant, name) for name in ("priority", "source", "request_id")},
+    }
+
+
+def _plan(plan: pb.Plan) -> Row:
+    return {
+        "plan": plan.name,
+        "monthly_credit_micros": plan.monthly_credit_micros,
+        "markup_percent": plan.markup_percent or "0",
+        "rates": ",".join(sorted(plan.rates)),
+        "tool_prices": ",".join(sorted(plan.tool_prices)),
+        "limits": len(plan.limits),
     }
 
 
@@ -103,10 +131,56 @@ def list_accounts(output: str) -> None:
     _print(pb.Account(), _all(pb.ListAccountsRequest(), "accounts"), _account, output)
 
 
-def grant(account: str, micros: int, request_id: str) -> None:
-    _change_account(
-        pb.GrantCreditRequest(account_id=account, amount_micros=micros, request_id=request_id)
+def grant(
+    account: str,
+    micros: int,
+    effective: datetime | None,
+    expires: datetime | None,
+    priority: int,
+    request_id: str,
+) -> None:
+    request = pb.GrantCreditRequest(
+        account_id=account,
+        amount_micros=micros,
+        effective_time=timestamp(effective),
+        expire_time=timestamp(expires),
+        priority=priority,
+        request_id=request_id,
     )
+    _change_account(request)
+
+
+def list_grants(account: str, output: str) -> None:
+    found = _all(pb.ListGrantsRequest(account_id=account), "grants", _EITHER)
+    _print(pb.Grant(), found, _grant, output)
+
+
+def void_grant(grant_id: str) -> None:
+    _print(pb.Grant(), [_call(pb.VoidGrantRequest(grant_id=grant_id)).grant], _grant)
+
+
+def statement(account: str, month: str, output: str) -> None:
+    found = _call(pb.GetStatementRequest(account_id=account, month=month), _EITHER).statement
+    lines = [
+        ("opening balance", "", 0, found.opening_balance_micros),
+        *((line.kind, line.name, line.count, line.amount_micros) for line in found.lines),
+        ("closing balance", "", 0, found.closing_balance_micros),
+    ]
+    columns = ("line", "name", "count", "amount_micros")
+    print_rows(columns, [dict(zip(columns, line, strict=True)) for line in lines], output)
+
+
+def put_plan(file: Path) -> None:
+    _print(pb.Plan(), [_call(pb.PutPlanRequest(plan=read_plan(file))).plan], _plan)
+
+
+def show_plan(name: str) -> None:
+    plan = _call(pb.GetPlanRequest(name=name)).plan
+    print(MessageToJson(plan, preserving_proto_field_name=True, sort_keys=True))
+
+
+def list_plans(output: str) -> None:
+    _print(pb.Plan(), _all(pb.ListPlansRequest(), "plans"), _plan, output)
 
 
 def adjust(account: str, micros: int, reason: str, request_id: str) -> None:

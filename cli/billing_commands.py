@@ -1,26 +1,34 @@
-"""The arguments of the commands for accounts, keys, limits, sinks and usage."""
+"""The arguments of the commands for accounts, grants, plans, keys, limits, sinks and usage."""
 
 from datetime import UTC, datetime
-from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+
+from .amounts import micros_of
 
 accounts = typer.Typer(help="Create, change and show accounts.", no_args_is_help=True)
 keys = typer.Typer(help="Create, list and revoke API keys.", no_args_is_help=True)
 limits = typer.Typer(help="Set, list and delete limits.", no_args_is_help=True)
 sinks = typer.Typer(help="Show and replay sinks.", no_args_is_help=True)
-GROUPS = {"accounts": accounts, "keys": keys, "limits": limits, "sinks": sinks}
+grants = typer.Typer(help="List and void an account's grants of credit.", no_args_is_help=True)
+plans = typer.Typer(help="Put, show and list plans.", no_args_is_help=True)
+GROUPS = {
+    "accounts": accounts,
+    "grants": grants,
+    "plans": plans,
+    "keys": keys,
+    "limits": limits,
+    "sinks": sinks,
+}
 
 
 def _micros(dollars: str) -> int:
     try:
-        micros = Decimal(dollars.removeprefix("$")).scaleb(6)
-        if micros == micros.to_integral_value() and abs(micros) < 2**62:
-            return int(micros)
-    except ArithmeticError:
-        pass
-    raise typer.BadParameter(f"{dollars!r} is not dollars such as 12.50, with six decimals at most")
+        return micros_of(dollars)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def _moment(text: str) -> datetime:
@@ -52,8 +60,10 @@ Format = Annotated[Literal["table", "json", "csv"], typer.Option("--format")]
 def _terms(
     context: typer.Context,
     account: Account,
+    plan: Annotated[str | None, typer.Option(help="'' takes it off its plan.")] = None,
+    anniversary: Moment = None,
     credit_line: DollarsOption = None,
-    markup_percent: str | None = None,
+    markup_percent: Annotated[str | None, typer.Option(help="'' is the plan's.")] = None,
     low_balance: DollarsOption = None,
     max_concurrent_calls: Annotated[int | None, typer.Option(min=0, max=2**31 - 1)] = None,
     artifact_quota_bytes: Annotated[int | None, typer.Option(min=0, max=2**62)] = None,
@@ -61,6 +71,8 @@ def _terms(
     tools: Allowed = None,
 ) -> None:
     terms = {
+        "plan": plan,
+        "anniversary": anniversary,
         "credit_line_micros": credit_line,
         "markup_percent": markup_percent,
         "low_balance_micros": low_balance,
@@ -90,11 +102,32 @@ def list_accounts(output: Format = "table") -> None:
 
 
 @accounts.command()
-def grant(account: Account, dollars: Dollars, request_id: RequestId = "") -> None:
-    """Add credit."""
+def grant(
+    account: Account,
+    dollars: Dollars,
+    effective: Moment = None,
+    expires: Moment = None,
+    priority: Annotated[
+        int, typer.Option(min=-(2**31), max=2**31 - 1, help="The lowest is spent first.")
+    ] = 0,
+    request_id: RequestId = "",
+) -> None:
+    """Add credit. By default it counts from now on, and never expires."""
     from . import billing_calls
 
-    billing_calls.grant(account, dollars, request_id)
+    billing_calls.grant(account, dollars, effective, expires, priority, request_id)
+
+
+@accounts.command()
+def statement(
+    account: Account,
+    month: Annotated[str, typer.Option(help="Such as 2026-12. The default is this one.")] = "",
+    output: Format = "table",
+) -> None:
+    """Show how the balance changed in a UTC month."""
+    from . import billing_calls
+
+    billing_calls.statement(account, month, output)
 
 
 @accounts.command(context_settings={"ignore_unknown_options": True})
@@ -113,10 +146,50 @@ def refund(
     dollars: DollarsOption = None,
     request_id: RequestId = "",
 ) -> None:
-    """Give back what a model call was charged, or some of it."""
+    """Give back what a call to a model or a tool was charged, or some of it."""
     from . import billing_calls
 
     billing_calls.refund(account, model_call, dollars, reason, request_id)
+
+
+@grants.command("list")
+def list_grants(account: Account, output: Format = "table") -> None:
+    """Show an account's grants, and what is left of each."""
+    from . import billing_calls
+
+    billing_calls.list_grants(account, output)
+
+
+@grants.command()
+def void(grant_id: str) -> None:
+    """Make a grant expire now."""
+    from . import billing_calls
+
+    billing_calls.void_grant(grant_id)
+
+
+@plans.command("put")
+def put_plan(file: Annotated[Path, typer.Argument(help="TOML, or - for standard input.")]) -> None:
+    """Create a plan, or replace the one of its name."""
+    from . import billing_calls
+
+    billing_calls.put_plan(file)
+
+
+@plans.command("show")
+def show_plan(name: str) -> None:
+    """Print a plan as JSON, which `put` reads too."""
+    from . import billing_calls
+
+    billing_calls.show_plan(name)
+
+
+@plans.command("list")
+def list_plans(output: Format = "table") -> None:
+    """Show every plan."""
+    from . import billing_calls
+
+    billing_calls.list_plans(output)
 
 
 @keys.command("create")
@@ -212,7 +285,9 @@ def usage(
     account: Annotated[str, typer.Option(help="The default is all that the key can see.")] = "",
     by: Annotated[
         list[str] | None,
-        typer.Option(help="day, month, account, model, workspace, user or session. Repeatable."),
+        typer.Option(
+            help="day, month, account, model, tool, agent, purpose, workspace, user or session."
+        ),
     ] = None,
     since: Moment = None,
     until: Moment = None,

@@ -86,7 +86,7 @@ def _happenings(timeline: Timeline) -> Iterator[tuple[datetime, str]]:
         name = names.setdefault(call.id, call.terms.purpose)
         yield (
             call.admit_time,
-            f"{name}: admitted {call.id} to {call.terms.model}, "
+            f"{name}: admitted {call.id} to {call.terms.model or call.terms.tool}, "
             f"holding {dollars(call.hold_micros)}, on worker {call.worker_id}",
         )
     for billed in timeline.records:

@@ -23,6 +23,7 @@ from ..rules.retries import backoff
 
 Request = TypeVar("Request", bound=Message)
 Response = TypeVar("Response")
+Detail = TypeVar("Detail", bound=Message)
 DEFAULT_ADDRESS = "127.0.0.1:7470"
 _OPTIONS = [
     ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
@@ -50,11 +51,20 @@ _LARGEST_PAGE = 500
 class TurngateError(Exception):
     """A call was refused, or could not be made in time. `code` is its gRPC status."""
 
-    def __init__(self, code: grpc.StatusCode, message: str, *, may_pass: bool = False) -> None:
+    def __init__(
+        self,
+        code: grpc.StatusCode,
+        message: str,
+        *,
+        may_pass: bool = False,
+        shortfall: pb.BudgetShortfall | None = None,
+    ) -> None:
         super().__init__(message)
         self.code = code
         # The same call may succeed later. It has been retried for `retry_seconds` already.
         self.may_pass = may_pass
+        # Set if a turn was refused because the account has no credit.
+        self.shortfall = shortfall
 
 
 def _credentials_from_env() -> grpc.ChannelCredentials | None:
@@ -184,11 +194,10 @@ class Connection:
                 stream.cancel()
 
 
-def _is_throttled(error: grpc.aio.AioRpcError) -> bool:
-    """Other refusals with the same code, such as for a full quota, carry no `RetryInfo`."""
-    metadata = dict(tuple(error.trailing_metadata() or ()))
+def _detail(error: grpc.aio.AioRpcError, kind: type[Detail]) -> Detail | None:
+    metadata, found = dict(tuple(error.trailing_metadata() or ())), kind()
     status = Status.FromString(metadata.get("grpc-status-details-bin", b""))
-    return any(detail.Is(RetryInfo.DESCRIPTOR) for detail in status.details)
+    return found if any(detail.Unpack(found) for detail in status.details) else None
 
 
 class _Patience:
@@ -205,12 +214,14 @@ class _Patience:
         """Wait before the next try, or raise."""
         code, details = error.code(), error.details() or ""
         self._deadline = self._deadline or time.monotonic() + self._seconds
-        may_pass = code in _PASSING or _is_throttled(error)
+        # Other refusals with the code of throttling, such as for a full quota, have no `RetryInfo`.
+        may_pass = code in _PASSING or _detail(error, RetryInfo) is not None
         if not may_pass or time.monotonic() >= self._deadline:
             if details.startswith(
                 ("failed to connect", "connections to all", "errors resolving", "DNS")
             ):
                 details = f"cannot reach Turngate at {self._address}: {details.rpartition(': ')[2]}"
-            raise TurngateError(code, details, may_pass=may_pass) from None
+            shortfall = _detail(error, pb.BudgetShortfall)
+            raise TurngateError(code, details, may_pass=may_pass, shortfall=shortfall) from None
         await asyncio.sleep(backoff(0.05, self._failures, random.random(), longest=2))
         self._failures += 1

@@ -64,6 +64,7 @@ class TurnOptions(TypedDict, total=False):
     output_schema_json: str
     max_cost_micros: int
     tool_choice: str
+    fail_if_over_budget: bool
     # Give your own to make the call safe to repeat across restarts of your process.
     request_id: str
 

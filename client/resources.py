@@ -93,3 +93,26 @@ class Resources(Connection):
 
     async def get_erasure(self, user: str) -> pb.Erasure:
         return (await self.call(self.turns.GetErasure, pb.GetErasureRequest(user=user))).erasure
+
+    async def list_grants(self, account_id: str = "") -> list[pb.Grant]:
+        """Oldest first. Only the admin key needs to name the account."""
+        request = pb.ListGrantsRequest(account_id=account_id)
+        return await self.list_all(self.billing.ListGrants, request, "grants")
+
+    async def get_statement(self, month: str = "", account_id: str = "") -> pb.Statement:
+        """For a month such as `2026-12`, or by default for this one."""
+        request = pb.GetStatementRequest(account_id=account_id, month=month)
+        return (await self.call(self.billing.GetStatement, request)).statement
+
+    async def void_grant(self, grant_id: str) -> pb.Grant:
+        """Like the methods for plans, it needs the admin key."""
+        return (await self.call(self.admin.VoidGrant, pb.VoidGrantRequest(grant_id=grant_id))).grant
+
+    async def put_plan(self, plan: pb.Plan) -> pb.Plan:
+        return (await self.call(self.admin.PutPlan, pb.PutPlanRequest(plan=plan))).plan
+
+    async def get_plan(self, name: str) -> pb.Plan:
+        return (await self.call(self.admin.GetPlan, pb.GetPlanRequest(name=name))).plan
+
+    async def list_plans(self) -> list[pb.Plan]:
+        return await self.list_all(self.admin.ListPlans, pb.ListPlansRequest(), "plans")

@@ -92,6 +92,12 @@ class Client:
         self.delete_credential = _blocking(client.delete_credential)
         self.erase_user = _blocking(client.erase_user)
         self.get_erasure = _blocking(client.get_erasure)
+        self.list_grants = _blocking(client.list_grants)
+        self.get_statement = _blocking(client.get_statement)
+        self.void_grant = _blocking(client.void_grant)
+        self.put_plan = _blocking(client.put_plan)
+        self.get_plan = _blocking(client.get_plan)
+        self.list_plans = _blocking(client.list_plans)
 
     def __enter__(self) -> Self:
         return self

@@ -209,6 +209,8 @@ class ToolRules(Section):
     """For one call."""
     display_name: str | None = None
     """Shown in events."""
+    price: Dollars = Decimal(0)
+    """Dollars for a call that succeeds. It is [charged](../billing.md#tool-charges) with the markup."""
 
 
 _OF_CREDENTIAL = {

@@ -1,7 +1,11 @@
 """Why a request is refused, and why a turn fails."""
 
 from enum import StrEnum
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    # The commands load this module at once, and protobuf only when they need it.
+    from .money import Shortfall
 
 
 class SetupError(Exception):
@@ -48,7 +52,9 @@ class WrongState(Refusal):
 
 
 class NoCredit(WrongState):
-    pass
+    def __init__(self, account_id: str, shortfall: "Shortfall | None") -> None:
+        super().__init__(f"account {account_id!r} has no credit to pay with")
+        self.shortfall = shortfall
 
 
 class Busy(WrongState):

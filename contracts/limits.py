@@ -67,6 +67,8 @@ SECRET_BYTES = 16 * KIB
 NOTES = 200
 NOTE_BYTES = 16 * KIB
 MICROS = 10**17
+PLAN_BYTES = 64 * KIB
+PLAN_LIMITS = 100
 # How long a session token can last, and what one user's tokens may ask of one API process.
 TOKEN_SECONDS = 86_400
 TOKEN_REQUESTS_PER_SECOND = 50

@@ -2,7 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from datetime import datetime
 from decimal import Decimal
+from typing import Any
+
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from . import pb
 
@@ -13,6 +17,7 @@ PROMPT_METERS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "cac
 TOKEN_METERS = (*PROMPT_METERS, "output_tokens")
 # Some vendors charge a fee for each call, beside its tokens.
 REQUESTS = "requests"
+TOOL_CALLS = "tool_calls"
 
 
 def dollars(micros: int) -> str:
@@ -64,7 +69,7 @@ class Price:
 
 @dataclass(frozen=True, slots=True)
 class Tariff:
-    """All that is needed to price a call to one model."""
+    """All that is needed to price a call to one model or tool."""
 
     # By service tier; the standard tier is "".
     prices: dict[str, Price]
@@ -75,6 +80,8 @@ class Tariff:
     regions: dict[str, Decimal] = field(default_factory=dict)
     # The token rates are only the catalog's, so a cost that the vendor states overrules them.
     takes_stated_cost: bool = False
+    # The account's plan has these rates of its own, in place of cost and markup.
+    plan_rates: Rates = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,3 +121,40 @@ class Bound:
     uses: Mapping[str, int] = field(default_factory=dict)
     # The runs of other models that those tools can cause.
     passes: tuple[Pass, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Shortfall:
+    """A budget that cannot pay for a call. Without a limit's id, it is the balance."""
+
+    budget: str
+    short_by: int
+    resets: datetime | None = None
+    limit_id: str = ""
+    scope: str = "account"
+    subject: str = ""
+    meter: str = "cost"
+    period: str = ""
+
+    def message(self) -> pb.BudgetShortfall:
+        return pb.BudgetShortfall(
+            budget=self.budget,
+            limit_id=self.limit_id,
+            subject=self.subject,
+            short_by=self.short_by,
+            reset_time=timestamp(self.resets),
+            **limit_enums(self.scope, self.meter, self.period),
+        )
+
+
+def timestamp(time: datetime | None) -> Timestamp | None:
+    if time is None:
+        return None
+    (message := Timestamp()).FromDatetime(time)
+    return message
+
+
+def limit_enums(scope: str, meter: str, period: str) -> dict[str, Any]:
+    """These three fields of a message, from the words that are stored."""
+    words = {"scope": scope, "meter": meter, "period": period or "unspecified"}
+    return {name: f"LIMIT_{name}_{word}".upper() for name, word in words.items()}

@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from .money import Usage
+from .money import Shortfall, Usage
 from .turns import End, Priority, Purpose, Trigger, Wait, WaitReason
 
 
@@ -56,12 +56,15 @@ class PendingCall:
     position: int
     # The same for calls with the same name and arguments.
     digest: str
-    state: Literal["new", "approved", "started", "action", "delegate", "sleep"] = "new"
+    # An `unpaid` call could not be afforded. It is tried again once the others have their results.
+    state: Literal["new", "approved", "unpaid", "started", "action", "delegate", "sleep"] = "new"
     # In the last three states: the action or child turn that it waits for, and for how long.
     waits_for: str = ""
     deadline: datetime | None = None
     # Of a caller's tool: it may run again after a claim on it has lapsed.
     idempotent: bool = False
+    # Of a priced tool, once it is admitted. The hold lasts until its result, through any reruns.
+    hold_id: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,6 +215,8 @@ class Progress:
     backoff: Wait | None = None
     # How the turn will end, once nothing else is left to do.
     ending: End | None = None
+    # Of a turn that has failed for lack of budget.
+    shortfall: Shortfall | None = None
 
 
 @dataclass(frozen=True, slots=True)

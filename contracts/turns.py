@@ -1,6 +1,6 @@
 """A turn's states, what it is accepted with, and the ways in which it waits and ends."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
 from enum import StrEnum
@@ -9,6 +9,7 @@ from typing import Literal
 from . import pb
 from .errors import FailureCode
 from .models import Model
+from .money import Rates, Shortfall, Tariff
 
 
 class State(StrEnum):
@@ -45,7 +46,7 @@ class StopReason(StrEnum):
 
 
 Priority = Literal["now", "next", "later"]
-Purpose = Literal["step", "compaction", "title"]
+Purpose = Literal["step", "compaction", "title", "tool"]
 Trigger = Literal["threshold", "overflow", "request"]
 
 
@@ -62,7 +63,8 @@ class TurnTerms:
     output_schema_json: str = ""
     # For the first step: `none`, `required`, a tool's name, or empty to leave it to the model.
     tool_choice: str = ""
-    # Of the stored agent, if the turn runs one.
+    # Of the stored agent, if the turn runs one. A delegate's calls are billed under its parent's name.
+    agent_name: str = ""
     agent_version: int = 0
     # Of a step's tool calls, only the first is kept.
     one_call_per_step: bool = False
@@ -70,6 +72,10 @@ class TurnTerms:
     may_compact: bool = True
     # The providers for which the account had keys of its own. Its delegates use those too.
     own_providers: tuple[str, ...] = ()
+    # The plan's rates by model, if the turn can have delegates.
+    delegate_rates: dict[str, Rates] = field(default_factory=dict)
+    # For its own priced tools and its sub-agents'. `rules.tool_prices` explains the keys.
+    tool_tariffs: dict[str, Tariff] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,14 +101,15 @@ class End:
     code: FailureCode | None = None
     message: str = ""
     output: str = ""
+    shortfall: Shortfall | None = None
 
     @classmethod
     def completed(cls, reason: StopReason, output: str = "") -> "End":
         return cls(State.COMPLETED, reason, output=output)
 
     @classmethod
-    def failed(cls, code: FailureCode, message: str) -> "End":
-        return cls(State.FAILED, code=code, message=message)
+    def failed(cls, code: FailureCode, message: str, shortfall: Shortfall | None = None) -> "End":
+        return cls(State.FAILED, code=code, message=message, shortfall=shortfall)
 
     @classmethod
     def cancelled(cls, reason: str) -> "End":

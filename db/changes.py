@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from ..contracts.ids import id_at
-from ..rules.funds import Funds, Room, moved, worst_case
+from ..rules.credit import Credit
+from ..rules.funds import Funds, Room, worst_case
 from .effects import Effect
 from .pool import Connection
 from .queries.accounts import lock_funds
@@ -44,6 +45,8 @@ class Draft:
         self._assumed_funds: Funds | None = None
         self._assumed_room: Room | None = None
         self._draws = 0
+        # By account: its grants with this draft's changes, once the draft has needed them.
+        self.credit: dict[str, Credit] = {}
         # The snapshot's funds with this draft's changes, for whoever caches the outcome.
         self.seen_funds = snapshot.funds
 
@@ -100,13 +103,10 @@ class Draft:
         assert self._assumed_funds and not self._assumed_room
         self._assumed_room = room
 
-    def move_funds(
-        self, account_id: str, amount_micros: int, held_micros: int, calls: int
-    ) -> Funds:
-        changes = (amount_micros, held_micros, calls)
-        self._funds[account_id] = after = moved(self.funds(account_id), *changes)
+    def change_funds(self, account_id: str, change: Callable[[Funds], Funds]) -> Funds:
+        self._funds[account_id] = after = change(self.funds(account_id))
         if self.seen_funds and self.seen_funds.account_id == account_id:
-            self.seen_funds = moved(self.seen_funds, *changes)
+            self.seen_funds = after if self.is_locked else change(self.seen_funds)
         return after
 
     def write(self, *writes: Write) -> None:

@@ -22,7 +22,8 @@ from .database import LOCK_TIMEOUT
 from .fence import Fence, fence_sql
 from .pool import Reader
 from .queries import limits
-from .schema import accounts, sessions, turns
+from .queries.accounts import ACCOUNT_ROWS
+from .schema import account_credit, accounts, sessions, turns
 from .snapshots import SESSION_ROWS, TURN_ROWS, Snapshot
 from .statements import Statement, Write, parameter, written
 
@@ -68,11 +69,9 @@ _TURN_IS_UNCHANGED = Statement(
     TURN_ROWS.where(*_UNCHANGED, turns.c.wake == parameter(turns.c.wake))
 )
 _FENCE_HOLDS = Statement(TURN_ROWS.where(*_UNCHANGED, sa.text(fence_sql(":generation"))))
-_a = accounts.c
+_a, _c = accounts.c, account_credit.c
 _FUNDS_ARE_NO_WORSE = Statement(
-    sa.select(_a.id)
-    .where(
-        _a.id == sa.bindparam("account_id"),
+    ACCOUNT_ROWS.where(
         _a.balance_micros.between(
             parameter(_a.balance_micros), sa.bindparam("highest_balance_micros")
         ),
@@ -83,8 +82,12 @@ _FUNDS_ARE_NO_WORSE = Statement(
         _a.max_concurrent_calls == parameter(_a.max_concurrent_calls),
         (_a.contended_until > sa.func.now()) == sa.bindparam("is_contended"),
         (_a.limits_version > 0) == sa.bindparam("has_limits"),
+        *(
+            column.is_not_distinct_from(parameter(column))
+            for column in _c["first_grant_id", "floor_micros", "expiring_micros", "due_time"]
+        ),
+        sa.or_(_c.due_time.is_(None), _c.due_time > sa.func.clock_timestamp()),
     )
-    .with_for_update(key_share=True)
 )
 # The process may have been frozen since it decided, or the statement have waited for a lock.
 _CLOCK_IS_FRESH = Statement(

@@ -83,6 +83,40 @@ account_access = _table(
     *_required(Text, "account_id"),
     *_required(Texts, "models tools"),
 )
+plans = _table(
+    "plans",
+    "name",
+    *_required(Text, "name"),
+    *_required(LargeBinary, "body"),
+    *_required(BigInteger, "monthly_credit_micros"),
+    *_required(Numeric, "markup_percent"),
+    *_required(Texts, "models tools"),
+)
+account_credit = _table(
+    "account_credit",
+    "account_id",
+    *_required(Text, "account_id"),
+    *_optional(Text, "plan first_grant_id"),
+    *_required(Boolean, "has_own_markup", "false"),
+    *_optional(Time, "anniversary renew_time due_time"),
+    *_required(BigInteger, "period_micros reckoned_sequence floor_micros expiring_micros", "0"),
+    ForeignKeyConstraint(["account_id"], ["accounts.id"]),
+    ForeignKeyConstraint(["plan"], ["plans.name"]),
+    _index("credit_due", "due_time", "due_time IS NOT NULL"),
+)
+grants = _table(
+    "grants",
+    "id",
+    *_required(Text, "id account_id source request_id state"),
+    *_required(BigInteger, "amount_micros remaining_micros"),
+    *_required(Integer, "priority"),
+    *_required(Time, "create_time effective_time"),
+    *_optional(Time, "expire_time void_time"),
+    CheckConstraint("state IN ('scheduled', 'active', 'spent', 'expiring', 'expired')"),
+    CheckConstraint("remaining_micros BETWEEN 0 AND amount_micros", "within_its_amount"),
+    _index("grants_of_account", "account_id create_time id"),
+    _index("grants_open", "account_id", "state IN ('scheduled', 'active', 'expiring')"),
+)
 api_keys = _table(
     "api_keys",
     "id",

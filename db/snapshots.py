@@ -70,7 +70,9 @@ TURN_ROWS = (
 
 _LOCK_TURN = Statement(
     TURN_ROWS.add_columns(*SESSION.columns, *TURN.columns, *accounts.FUNDS, _now).where(
-        _TURN_OF_ACCOUNT, schema.accounts.c.id == _s.account_id
+        _TURN_OF_ACCOUNT,
+        schema.accounts.c.id == _s.account_id,
+        schema.account_credit.c.account_id == _s.account_id,
     )
 )
 _LOCK_SESSION = Statement(SESSION_ROWS.add_columns(*SESSION.columns, _now).where(_OF_ACCOUNT))
@@ -113,7 +115,7 @@ async def peek_session(reader: Reader, session_id: str, account_id: str) -> Snap
         raise NotFound("session", session_id)
     facts = {
         Read(sessions.read_agent, (session_id,)): sessions.SessionAgent(
-            row["agent"], row["version"]
+            row["agent"], row["name"], row["version"]
         )
     }
     return Snapshot(row["now"], SESSION.load(row), facts=facts)

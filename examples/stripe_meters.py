@@ -1,9 +1,10 @@
-"""Forward charges from the billing feed to a Stripe meter.
+"""Forward charges for models and for tools from the billing feed to Stripe.
 
     pip install stripe
     STRIPE_API_KEY=... TURNGATE_ADMIN_KEY=... python examples/stripe_meters.py stripe.cursor
 
 Account ids must be Stripe customer ids, and the meter must sum `value` for the event name below.
+To show tools on a line of their own, give them a second meter, and set STRIPE_TOOL_EVENT_NAME.
 Stripe drops a repeated `identifier` for 24 hours, so restart within a day of a crash, and it
 refuses events that are more than 35 days old.
 """
@@ -17,6 +18,7 @@ import stripe
 from turngate.client import Client
 
 EVENT_NAME = "turngate_micros"
+TOOL_EVENT_NAME = os.environ.get("STRIPE_TOOL_EVENT_NAME", EVENT_NAME)
 
 
 def send(meters: stripe.StripeClient, event) -> None:
@@ -27,7 +29,7 @@ def send(meters: stripe.StripeClient, event) -> None:
     try:
         meters.v1.billing.meter_events.create(
             {
-                "event_name": EVENT_NAME,
+                "event_name": TOOL_EVENT_NAME if event.usage_recorded.tool else EVENT_NAME,
                 "identifier": event.id,
                 "timestamp": event.time.seconds,
                 "payload": payload,

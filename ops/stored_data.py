@@ -37,9 +37,29 @@ _QUERIES = {
     "holds": """
         SELECT id, format('%s micros are held for %s calls, but %s open calls hold %s',
             held_micros, open_calls, calls, total)
-        FROM accounts, LATERAL (SELECT count(*) AS calls, coalesce(sum(hold_micros), 0) AS total
+        FROM accounts, LATERAL (SELECT count(*) FILTER (WHERE provider <> '') AS calls,
+                coalesce(sum(hold_micros), 0) AS total
             FROM model_calls WHERE account_id = accounts.id AND settle_time IS NULL) AS c
         WHERE (held_micros, open_calls) <> (total, calls)""",
+    "tool holds": """
+        SELECT c.id, 'its turn has ended, and it still holds a tool''s price'
+        FROM model_calls c LEFT JOIN turns t ON t.id = c.turn_id
+        WHERE settle_time IS NULL AND provider = '' AND (t.id IS NULL OR end_time IS NOT NULL)""",
+    # Grants are stored as of an event. Later charges only move the balance, down towards the floor.
+    "grants": """
+        SELECT c.account_id, format('at event %s the balance was %s, and its grants sum to %s',
+            reckoned_sequence, balance, active + expiring)
+        FROM account_credit c, LATERAL (SELECT coalesce(sum(balance_after_micros), 0) AS balance
+            FROM ledger WHERE (account_id, sequence) = (c.account_id, reckoned_sequence)) AS l,
+        LATERAL (SELECT coalesce(sum(remaining_micros) FILTER (WHERE state = 'active'), 0) AS active,
+                coalesce(sum(remaining_micros) FILTER (WHERE state = 'expiring'), 0) AS expiring,
+                coalesce(sum(remaining_micros) FILTER (WHERE id = first_grant_id), 0) AS first
+            FROM grants WHERE account_id = c.account_id AND state IN ('active', 'expiring')) AS g
+        WHERE (active, expiring, active + expiring - first)
+            <> (greatest(balance - expiring, 0), expiring_micros, floor_micros)""",
+    "renewals": """
+        SELECT account_id, format('its plan renewed %s times at %s', count(*), effective_time)
+        FROM grants WHERE source = 'plan' GROUP BY account_id, effective_time HAVING count(*) > 1""",
     "usage records": """
         SELECT coalesce(c.id, l.model_call_id), CASE WHEN c.id IS NULL THEN 'it was never admitted'
             ELSE format('it is %s, with %s usage records',

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..contracts.config import PriceConfig, ProviderConfig
 from ..contracts.money import REQUESTS, Price, Rates
+from ..rules.pricing import with_cache_rates
 from .dialects import dialect_at
 from .provider_tools import kind_of, meter_of
 
@@ -43,12 +44,7 @@ class Listing:
 
 
 def _complete(rates: dict[str, Decimal | None]) -> Rates:
-    """A class of tokens without a rate of its own costs what the class that it refines does."""
-    known = {meter: rate for meter, rate in rates.items() if rate is not None}
-    known.setdefault("cache_read_tokens", known["input_tokens"])
-    known.setdefault("cache_write_tokens", known["input_tokens"])
-    known.setdefault("cache_write_1h_tokens", known["cache_write_tokens"])
-    return known
+    return with_cache_rates({meter: rate for meter, rate in rates.items() if rate is not None})
 
 
 def price_key(kind: str) -> str:

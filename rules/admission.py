@@ -1,4 +1,4 @@
-"""Whether a model call may start, and how much it holds."""
+"""Whether a call may start, and how much it holds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -7,9 +7,11 @@ from typing import Literal
 
 from ..contracts.config import TurnsConfig
 from ..contracts.errors import FailureCode
+from ..contracts.money import Shortfall
 from ..contracts.turns import End, Wait, WaitReason
 from .pricing import WorstCase
 
+BALANCE = "the account's balance"
 LEAST_OUTPUT_TOKENS = 256
 LONGEST_RECHECK = timedelta(minutes=5)
 
@@ -30,6 +32,11 @@ class Budget:
     # Whose calls count against it.
     scope: str = "account"
     subject: str = ""
+    period: str = ""
+
+    def short_by(self, amount: int) -> Shortfall:
+        whose = (self.scope, self.subject, self.meter, self.period)
+        return Shortfall(self.name, amount, self.resets, self.limit_id, *whose)
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,7 +133,7 @@ def wait_or_give_up(
     detail: str,
     since: datetime,
     now: datetime,
-    resets: datetime | None,
+    shortfall: Shortfall | None,
     config: TurnsConfig,
 ) -> Wait | End:
     """A refused turn is woken when room is made. This timer stands behind that."""
@@ -136,6 +143,7 @@ def wait_or_give_up(
         code, patience = FailureCode.CAPACITY_EXHAUSTED, config.capacity_wait_seconds
     deadline = since + timedelta(seconds=patience)
     if now >= deadline:
-        return End.failed(code, f"waited {patience:g} s for {detail}")
+        return End.failed(code, f"waited {patience:g} s for {detail}", shortfall)
+    resets = shortfall.resets if shortfall else None
     recheck = now + min(max((now - since) / 2, timedelta(seconds=15)), LONGEST_RECHECK)
     return Wait(reason, min(recheck, deadline, resets or deadline), detail)

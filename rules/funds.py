@@ -1,6 +1,6 @@
 """An account's money, as a decision sees it."""
 
-from datetime import date
+from datetime import date, datetime
 from typing import NamedTuple
 
 _NO_BOUND = 2**63 - 1
@@ -15,6 +15,7 @@ class Funds(NamedTuple):
     highest_balance_micros: int
     # The real figures are at most these.
     held_micros: int
+    # Tools' calls are not counted here.
     open_calls: int
     credit_line_micros: int
     low_balance_micros: int
@@ -23,10 +24,39 @@ class Funds(NamedTuple):
     is_contended: bool
     # False if the account has never had a limit.
     has_limits: bool
+    # The grant that is spent first, and the balance at which it will have run out.
+    first_grant_id: str | None = None
+    floor_micros: int = 0
+    # The part of the balance that has expired, and that only calls from before then may draw on.
+    expiring_micros: int = 0
+    # From this time on, its grants must be brought up to date before these figures are used.
+    due_time: datetime | None = None
+    # Of its newest billing event. Without a lock it means nothing.
+    last_sequence: int = 0
+
+    @property
+    def room_micros(self) -> int:
+        """What new calls could spend, if none were in flight."""
+        return self.balance_micros + self.credit_line_micros - self.expiring_micros
 
     @property
     def free_micros(self) -> int:
-        return self.balance_micros + self.credit_line_micros - self.held_micros
+        return max(self.room_micros - self.held_micros, 0)
+
+    def has_one_payer_for(self, charge_micros: int) -> bool:
+        """Whether the first grant, or without one the credit line, pays all of it and has more."""
+        if self.expiring_micros:
+            return False
+        if self.first_grant_id:
+            return self.balance_micros - charge_micros > self.floor_micros
+        return self.highest_balance_micros <= 0
+
+
+class Released(NamedTuple):
+    """What a call gives back when it is settled: its hold, and a model call's slot."""
+
+    micros: int = 0
+    calls: int = 0
 
 
 class Room(NamedTuple):
@@ -52,6 +82,10 @@ def worst_case(seen: Funds) -> Funds:
         drop, highest = min(margin, (seen.balance_micros - threshold) // 2), _NO_BOUND
     else:
         drop, highest = margin, threshold
+    if seen.first_grant_id:
+        drop = min(drop, max(seen.balance_micros - seen.floor_micros, 0) // 2)
+    elif seen.balance_micros <= 0:
+        highest = min(highest, 0)
     spare_calls = max(seen.max_concurrent_calls - seen.open_calls, 0) // 2
     return seen._replace(
         balance_micros=seen.balance_micros - drop,
@@ -61,12 +95,17 @@ def worst_case(seen: Funds) -> Funds:
     )
 
 
-def moved(funds: Funds, amount_micros: int = 0, held_micros: int = 0, calls: int = 0) -> Funds:
+def with_hold(funds: Funds, micros: int, calls: int) -> Funds:
     return funds._replace(
+        held_micros=funds.held_micros + micros, open_calls=funds.open_calls + calls
+    )
+
+
+def after_event(funds: Funds, amount_micros: int, released: Released) -> Funds:
+    return with_hold(funds, -released.micros, -released.calls)._replace(
         balance_micros=funds.balance_micros + amount_micros,
         highest_balance_micros=funds.highest_balance_micros + amount_micros,
-        held_micros=funds.held_micros + held_micros,
-        open_calls=funds.open_calls + calls,
+        last_sequence=funds.last_sequence + 1,
     )
 
 

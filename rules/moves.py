@@ -78,7 +78,7 @@ def next_move(progress: Progress, now: datetime) -> Move:
         return progress.ending
     if progress.credentials.asked:
         return _wait_for_credentials(progress, now)
-    if runnable := [call for call in calls if call.state not in _WAITS]:
+    if runnable := [call for call in calls if call.state not in (*_WAITS, "unpaid")]:
         return RunTools(runnable)
     # Before waits end, so that input which is refused wakes no sleep.
     if unchecked := [
@@ -87,8 +87,11 @@ def next_move(progress: Progress, now: datetime) -> Move:
         return CheckInput(unchecked[0].id)
     if late := _overdue(progress, now):
         return EndWaits(late)
+    if waiting := [call for call in calls if call.state in _WAITS]:
+        return _wait_for(waiting)
     if calls:
-        return _wait_for(calls)
+        # One at a time, so that if it still cannot be afforded, the turn has nothing else to do.
+        return RunTools(calls[:1])
     if inputs := _takeable(progress):
         return TakeInput(inputs)
     if progress.backoff and progress.backoff.until > now:

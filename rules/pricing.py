@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from decimal import Context, Decimal
 from fractions import Fraction
@@ -22,6 +23,12 @@ from ..contracts.money import (
 _EXACT = Context(prec=100)
 STATED_COST = "stated_cost"
 BYTES_PER_TOKEN = 4
+_ZERO = Decimal(0)
+_REFINES = {
+    "cache_read_tokens": "input_tokens",
+    "cache_write_tokens": "input_tokens",
+    "cache_write_1h_tokens": "cache_write_tokens",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,8 +39,28 @@ class Bill:
     lines: list[tuple[str, int, Decimal]]
 
 
-def with_markup(rate: Decimal, tariff: Tariff) -> Decimal:
+def _with_markup(rate: Decimal, tariff: Tariff) -> Decimal:
     return _EXACT.multiply(rate, _EXACT.add(tariff.markup_percent, 100)).scaleb(-2, _EXACT)
+
+
+def charged_rate(tariff: Tariff, meter: str, cost: Decimal, service_tier: str = "") -> Decimal:
+    """The account's rate, where the operator's is `cost`.
+
+    The caller chooses the tier, so a plan's rate must not sell a dearer one at a loss.
+    """
+    usual = _with_markup(cost, tariff)
+    if (own := tariff.plan_rates.get(meter)) is None:
+        return usual
+    return max(own, usual) if service_tier and service_tier in tariff.prices else own
+
+
+def with_cache_rates(rates: Rates) -> Rates:
+    """A class of tokens without a rate of its own costs what the class that it refines does."""
+    rates = dict(rates)
+    for meter, refined in _REFINES.items():
+        if refined in rates:
+            rates.setdefault(meter, rates[refined])
+    return rates
 
 
 def plain(rate: Decimal) -> str:
@@ -52,36 +79,53 @@ def _tool_rates(tariff: Tariff, service_tier: str) -> Rates:
     return standard.rates | tariff.prices.get(service_tier, standard).rates
 
 
-def _metered(tariff: Tariff, report: Report) -> Counter[tuple[str, Decimal]]:
-    """The quantity for each meter and rate, at the tier and in the region that served the call."""
-    own_price = tariff.prices.get(report.service_tier, tariff.prices[""])
+def _without_plan(tariff: Tariff) -> Tariff:
+    """For another model that runs within a call. The plan's rates are only for the one called."""
+    return replace(tariff, plan_rates={})
+
+
+def _metered(tariff: Tariff, report: Report) -> Counter[tuple[str, Decimal, Decimal]]:
+    """The quantity for each meter, cost and charged rate, at the tier and in the region that served."""
+    tier = report.service_tier
+    own_price = tariff.prices.get(tier, tariff.prices[""])
     surcharge = tariff.regions.get(report.region, 1)
-    quantities: Counter[tuple[str, Decimal]] = Counter()
+    quantities: Counter[tuple[str, Decimal, Decimal]] = Counter()
     for run in report.passes or [Pass(report.usage)]:
         rates = _rates_at(run.price or own_price, run.usage.prompt_tokens)
+        terms = _without_plan(tariff) if run.price else tariff
         for meter in TOKEN_METERS:
-            quantities[meter, _EXACT.multiply(rates[meter], surcharge)] += getattr(run.usage, meter)
-    rates = _tool_rates(tariff, report.service_tier)
-    for meter, uses in report.uses.items():
-        quantities[meter, rates.get(meter, Decimal(0))] += uses
-    if REQUESTS in rates and report.usage.tokens:
-        quantities[REQUESTS, rates[REQUESTS]] = 1
+            cost = _EXACT.multiply(rates.get(meter, _ZERO), surcharge)
+            rate = charged_rate(terms, meter, cost, tier)
+            quantities[meter, cost, rate] += getattr(run.usage, meter)
+    rates, uses = _tool_rates(tariff, tier), dict(report.uses)
+    if report.usage.tokens and (REQUESTS in rates or REQUESTS in tariff.plan_rates):
+        uses[REQUESTS] = 1
+    for meter, count in uses.items():
+        cost = rates.get(meter, _ZERO)
+        quantities[meter, cost, charged_rate(tariff, meter, cost, tier)] += count
     return +quantities
+
+
+def _total(lines: Iterable[tuple[int, Decimal]]) -> int:
+    total = _ZERO
+    for count, rate in lines:
+        total = _EXACT.fma(rate, count, total)
+    return math.ceil(total)
 
 
 def bill(tariff: Tariff, report: Report) -> Bill:
     """Price a call, rounding up once."""
-    lines = [(meter, count, rate) for (meter, rate), count in _metered(tariff, report).items()]
+    metered = _metered(tariff, report)
+    costs = [(count, cost) for (_, cost, _), count in metered.items()]
+    lines = [(meter, count, rate) for (meter, _, rate), count in metered.items()]
     if tariff.takes_stated_cost and report.stated_cost is not None:
-        # The quantities stay on record, and the lines still add up to the cost.
-        lines = [(meter, count, Decimal(0)) for meter, count, _ in lines]
-        lines.append((STATED_COST, 1, report.stated_cost.scaleb(6, _EXACT)))
-    cost = Decimal(0)
-    for _, count, rate in lines:
-        cost = _EXACT.fma(rate, count, cost)
-    charge = 0 if tariff.externally_billed else math.ceil(with_markup(cost, tariff))
-    charged_lines = [(meter, count, with_markup(rate, tariff)) for meter, count, rate in lines]
-    return Bill(math.ceil(cost), charge, charged_lines)
+        costs = [(1, stated := report.stated_cost.scaleb(6, _EXACT))]
+        if not tariff.plan_rates:
+            # The quantities stay on record, and the lines still add up to the charge.
+            lines = [(meter, count, _ZERO) for meter, count, _ in lines]
+            lines.append((STATED_COST, 1, _with_markup(stated, tariff)))
+    charge = 0 if tariff.externally_billed else _total((count, rate) for _, count, rate in lines)
+    return Bill(_total(costs), charge, lines)
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,34 +155,36 @@ def worst_charge(tariff: Tariff, bound: Bound, service_tier: str = "") -> WorstC
     """Any class of prompt token may be billed, in any region, at this tier or the standard one."""
     if tariff.externally_billed:
         return NOTHING
-    surcharge = Fraction(max(tariff.regions.values(), default=1))
-    own_prices = [tariff.prices[""], tariff.prices.get(service_tier, tariff.prices[""])]
+    surcharge = max(tariff.regions.values(), default=Decimal(1))
+    own_prices = [(tier, tariff.prices[tier]) for tier in {"", service_tier} & tariff.prices.keys()]
 
-    def token_rates(prices: list[Price], prompt_tokens: int) -> tuple[Fraction, Fraction]:
+    def token_rates(run: Pass) -> tuple[Fraction, Fraction]:
         """The highest for a token of the prompt, and for one of the output."""
+        terms = _without_plan(tariff) if run.price else tariff
         possible = [
-            rates
-            for price in prices
+            (tier, rates)
+            for tier, price in ([("", run.price)] if run.price else own_prices)
             for threshold, rates in [(-1, price.rates), *price.long_context.items()]
-            if prompt_tokens > threshold
+            if run.usage.prompt_tokens > threshold
         ]
-        prompt = max(rates[meter] for rates in possible for meter in PROMPT_METERS)
-        output = max(rates["output_tokens"] for rates in possible)
-        return charged(prompt) * surcharge, charged(output) * surcharge
 
-    def charged(rate: Decimal) -> Fraction:
-        return Fraction(with_markup(rate, tariff))
+        def highest(*meters: str) -> Fraction:
+            costs = ((t, m, rates.get(m, _ZERO)) for t, rates in possible for m in meters)
+            return Fraction(
+                max(charged_rate(terms, m, _EXACT.multiply(c, surcharge), t) for t, m, c in costs)
+            )
 
-    prompt_rate, per_output_token = token_rates(own_prices, bound.prompt_tokens)
+        return highest(*PROMPT_METERS), highest("output_tokens")
+
+    prompt_rate, per_output_token = token_rates(Pass(Usage(bound.prompt_tokens)))
     fixed = bound.prompt_tokens * prompt_rate
     for run in bound.passes:
-        prompt_rate, output_rate = token_rates(
-            [run.price] if run.price else own_prices, run.usage.prompt_tokens
-        )
+        prompt_rate, output_rate = token_rates(run)
         fixed += run.usage.prompt_tokens * prompt_rate + run.usage.output_tokens * output_rate
     for meter, uses in {**bound.uses, REQUESTS: 1}.items():
-        if rate := max(price.rates.get(meter, Decimal(0)) for price in own_prices):
-            fixed += uses * charged(rate)
+        costs = ((tier, _tool_rates(tariff, tier).get(meter, _ZERO)) for tier, _ in own_prices)
+        if rate := max(charged_rate(tariff, meter, cost, tier) for tier, cost in costs):
+            fixed += uses * Fraction(rate)
     return WorstCase(fixed, per_output_token)
 
 
@@ -150,7 +196,13 @@ def worst_tokens(tariff: Tariff, bound: Bound) -> WorstCase:
 
 
 def is_free(tariff: Tariff) -> bool:
-    return tariff.externally_billed or not any(tariff.prices[""].rates.values())
+    return tariff.externally_billed or not any(standard_rates(tariff).values())
+
+
+def standard_rates(tariff: Tariff) -> Rates:
+    """As the account pays them."""
+    costs = dict.fromkeys(tariff.plan_rates, _ZERO) | tariff.prices[""].rates
+    return {meter: charged_rate(tariff, meter, cost) for meter, cost in costs.items()}
 
 
 def estimate(prompt: Usage, output_bytes: int) -> Usage:

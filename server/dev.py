@@ -9,7 +9,7 @@ from pathlib import Path
 
 import uvloop
 
-from ..billing.ledger import grant
+from ..billing.credit import grant
 from ..contracts.config import load_config
 from ..contracts.errors import AlreadyExists
 from ..contracts.models import ProviderFailure
@@ -107,7 +107,7 @@ async def _dev_key(node: Node, kept: str) -> str:
     if await api_keys.authenticate(node.pool, kept):
         return kept
     with suppress(AlreadyExists):
-        await accounts.put_account(node.database, DEV_ACCOUNT, {}, is_new=True)
+        await accounts.create_account(node.pool, DEV_ACCOUNT)
     await node.writer.apply(
         lambda draft: grant(draft, DEV_ACCOUNT, DEV_CREDIT_MICROS, "turngate dev")
     )

@@ -1,74 +1,51 @@
-"""What only the admin key may do: accounts, keys, credit and sinks."""
+"""What only the admin key may do: accounts, keys, credit, plans and sinks."""
 
 import re
-from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from decimal import Decimal
 from functools import partial
 
-from ..billing import ledger
+from ..billing import credit
+from ..billing.plans import put_plan, set_terms
 from ..contracts import limits, pb
 from ..contracts.errors import Invalid, NotFound
 from ..db.changes import Draft
-from ..db.effects import WakeLines
-from ..db.queries import accounts, api_keys, sinks
-from ..rules.access import Access
+from ..db.pool import Connection
+from ..db.queries import accounts, api_keys, grants, plans, sinks
+from ..db.queries.requests import Result
+from ..db.snapshots import Snapshot, lock_nothing
 from . import checks
 from .access import Caller
+from .billing_checks import account_terms, check_plan
 from .checks import moment
 from .handlers import Handlers
-from .idempotency import once, request_key
+from .idempotency import Decision, once, request_key
 from .paging import Page, Paging
 
 # Account ids appear in S3 keys, Temporal queries and notifications.
 _ACCOUNT_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@+|-]{0,127}")
-_NAMES_IN_ACCESS = 1_000
-_PERCENT = re.compile(r"[0-9]{1,5}(\.[0-9]{1,6})?")
 
 
-def _terms(given: pb.AccountTerms) -> dict[str, object]:
-    terms: dict[str, object] = {}
-    for field, value in given.ListFields():
-        if field.name == "access":
-            value = Access(_names("models", value.models), _names("tools", value.tools))
-        elif field.name == "markup_percent":
-            if not _PERCENT.fullmatch(value):
-                raise Invalid("terms.markup_percent", "must be a decimal such as 12.5")
-            value = Decimal(value)
-        else:
-            least = -limits.MICROS if field.name == "low_balance_micros" else 0
-            checks.between(f"terms.{field.name}", value, least, limits.MICROS)
-        terms[field.name] = value
-    return terms
+def _setting_terms(request: pb.CreateAccountRequest | pb.UpdateAccountRequest) -> Decision:
+    return partial(set_terms, account_id=request.account_id, terms=account_terms(request.terms))
 
 
-def _names(kind: str, names: Sequence[str]) -> tuple[str, ...]:
-    """They need not be configured yet, so that access can be given before a model is added."""
-    checks.at_most(field := f"terms.access.{kind}", names, _NAMES_IN_ACCESS)
-    for name in names:
-        checks.name(field, name)
-        if not name:
-            raise Invalid(field, "may not have an empty name")
-    return tuple(dict.fromkeys(names))
+async def _create(account_id: str, connection: Connection) -> Snapshot:
+    """The new row is the lock, so nobody sees the account before it has its terms."""
+    await accounts.create_account(connection, account_id)
+    return await lock_nothing(connection)
 
 
 class Admin(Handlers):
     async def create_account(self, request: pb.CreateAccountRequest, _: Caller) -> pb.Account:
         if not _ACCOUNT_ID.fullmatch(request.account_id):
             raise Invalid("account_id", f"must match {_ACCOUNT_ID.pattern}")
-        terms = _terms(request.terms)
-        return await accounts.put_account(
-            self.node.database, request.account_id, terms, is_new=True
-        )
+        await self.writer.apply(_setting_terms(request), partial(_create, request.account_id))
+        return await accounts.get_account(self.pool, request.account_id)
 
     async def update_account(self, request: pb.UpdateAccountRequest, _: Caller) -> pb.Account:
         checks.required(request, "account_id")
-        terms = _terms(request.terms)
-        account = await accounts.put_account(
-            self.node.database, request.account_id, terms, is_new=False
-        )
-        self.writer.dispatcher.publish([WakeLines(account.id)])
-        return account
+        await self.writer.apply(_setting_terms(request))
+        return await accounts.get_account(self.pool, request.account_id)
 
     async def list_accounts(self, request: pb.ListAccountsRequest, _: Caller) -> Page[pb.Account]:
         paging = Paging(request, "accounts", "")
@@ -105,38 +82,74 @@ class Admin(Handlers):
     async def _once(
         self,
         request: pb.GrantCreditRequest | pb.AdjustBalanceRequest | pb.RefundChargeRequest,
-        decision: Callable[[Draft], None],
-    ) -> pb.Account:
+        decision: Decision,
+    ) -> Result:
         checks.required(request, "account_id", "request_id")
         key = request_key(request.account_id, request.request_id, request)
-        await once(self.writer, key, decision)
-        return await accounts.get_account(self.pool, request.account_id)
+        return await once(self.writer, key, decision)
 
-    async def grant_credit(self, request: pb.GrantCreditRequest, _: Caller) -> pb.Account:
-        amount = request.amount_micros
+    async def _grant(self, account_id: str, grant_id: str) -> pb.Grant:
+        await self.writer.apply(partial(credit.reckon, account_id=account_id))
+        return credit.grant_message(await grants.find_grant(self.pool, grant_id))
+
+    async def grant_credit(
+        self, request: pb.GrantCreditRequest, _: Caller
+    ) -> pb.GrantCreditResponse:
+        account_id, amount = request.account_id, request.amount_micros
         checks.between("amount_micros", amount, 1, limits.MICROS)
-        return await self._once(
-            request,
-            lambda draft: ledger.grant(draft, request.account_id, amount, request.request_id),
-        )
+        starts = checks.stored_moment(request, "effective_time")
+        terms = (starts, checks.stored_moment(request, "expire_time"), request.priority)
+
+        def decision(draft: Draft) -> Result:
+            return {"grant_id": credit.grant(draft, account_id, amount, request.request_id, *terms)}
+
+        # A request that was served before there were grants has none.
+        grant_id = (await self._once(request, decision)).get("grant_id")
+        grant = await self._grant(account_id, grant_id) if grant_id else None
+        account = await accounts.get_account(self.pool, account_id)
+        return pb.GrantCreditResponse(account=account, grant=grant)
+
+    async def void_grant(self, request: pb.VoidGrantRequest, _: Caller) -> pb.VoidGrantResponse:
+        checks.required(request, "grant_id")
+        grant_id = request.grant_id
+        account_id = (await grants.find_grant(self.pool, grant_id)).account_id
+        if request.account_id not in ("", account_id):
+            raise NotFound("grant", grant_id)
+        await self.writer.apply(partial(credit.void, account_id=account_id, grant_id=grant_id))
+        grant = await self._grant(account_id, grant_id)
+        account = await accounts.get_account(self.pool, account_id)
+        return pb.VoidGrantResponse(account=account, grant=grant)
 
     async def adjust_balance(self, request: pb.AdjustBalanceRequest, _: Caller) -> pb.Account:
         checks.required(request, "amount_micros", "reason")
-        amount = request.amount_micros
+        account_id, amount = request.account_id, request.amount_micros
         checks.between("amount_micros", amount, -limits.MICROS, limits.MICROS)
         adjusted = pb.BalanceAdjusted(
             amount_micros=amount, request_id=request.request_id, reason=request.reason
         )
-        event = pb.BillingEvent(balance_adjusted=adjusted)
-        return await self._once(
-            request, lambda draft: ledger.move_money(draft, request.account_id, event, amount)
-        )
+        await self._once(request, partial(credit.adjust, account_id=account_id, adjusted=adjusted))
+        return await accounts.get_account(self.pool, account_id)
 
     async def refund_charge(self, request: pb.RefundChargeRequest, _: Caller) -> pb.Account:
         checks.required(request, "model_call_id", "reason")
         if request.HasField("amount_micros"):
             checks.between("amount_micros", request.amount_micros, 1, limits.MICROS)
-        return await self._once(request, partial(ledger.refund, request=request))
+        await self._once(request, partial(credit.refund, request=request))
+        return await accounts.get_account(self.pool, request.account_id)
+
+    async def put_plan(self, request: pb.PutPlanRequest, _: Caller) -> pb.Plan:
+        check_plan(self.node.runtime, request.plan)
+        await self.writer.apply(partial(put_plan, plan=request.plan))
+        return request.plan
+
+    async def get_plan(self, request: pb.GetPlanRequest, _: Caller) -> pb.Plan:
+        checks.required(request, "name")
+        return await plans.get_plan(self.pool, request.name)
+
+    async def list_plans(self, request: pb.ListPlansRequest, _: Caller) -> Page[pb.Plan]:
+        paging = Paging(request, "plans", "")
+        found = await plans.list_plans(self.pool, paging.after, paging.size + 1)
+        return paging.page([(plan.name, plan) for plan in found])
 
     async def list_sinks(self, _request: pb.ListSinksRequest, _: Caller) -> pb.ListSinksResponse:
         configured = self.node.config.sinks.items()

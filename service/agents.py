@@ -9,6 +9,7 @@ from ..contracts import limits, pb
 from ..contracts.config import DAY, Effort
 from ..contracts.errors import Denied, Invalid, NoCredit, TooCostly, WrongState
 from ..contracts.models import Model
+from ..contracts.money import Shortfall
 from ..contracts.text import byte_size
 from ..contracts.turns import TurnTerms
 from ..db.queries.api_keys import Tenant
@@ -17,6 +18,7 @@ from ..isolation.shares import current_account
 from ..process.runtime import Runtime
 from ..rules import pricing
 from ..rules.access import Access, agent_tree
+from ..rules.admission import BALANCE
 from ..rules.schemas import first_bad_schema
 from ..rules.terms import terms_for
 from ..rules.tools import SAFE_NAME
@@ -112,16 +114,21 @@ def current_terms(
     title_model = (runtime.config.title_model or "") if wants_title else None
     if title_model and not tenant.access.allows_model(runtime.config, title_model):
         title_model = ""
+    payer = tenant.payer
     try:
-        terms = terms_for(
-            agent, runtime.catalog.find, tenant.payer, output_schema_json, title_model
-        )
+        terms = terms_for(agent, runtime.catalog.find, payer, output_schema_json, title_model)
     except LookupError as error:
         choices = model_choices(runtime, tenant.access)
         raise WrongState(f"the session's agent cannot run: {error}{choices}") from None
-    if not tenant.has_funds and not pricing.is_free(terms.models[0].tariff):
-        raise NoCredit(f"account {tenant.account_id!r} has no credit to pay with")
-    return replace(terms, tool_choice="" if tool_choice == "auto" else tool_choice)
+    has_funds = tenant.room_micros > 0 or tenant.is_credit_due
+    if not has_funds and not pricing.is_free(terms.models[0].tariff):
+        shortfall = Shortfall(BALANCE, 1 - tenant.room_micros, tenant.next_credit_time)
+        raise NoCredit(tenant.account_id, None if tenant.token else shortfall)
+    return replace(
+        terms,
+        tool_choice="" if tool_choice == "auto" else tool_choice,
+        tool_tariffs=payer.tool_tariffs(runtime.config, agent),
+    )
 
 
 def check_agent(runtime: Runtime, access: Access, agent: pb.Agent) -> None:

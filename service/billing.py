@@ -1,23 +1,27 @@
-"""An account's balance, usage, limits and billing events."""
+"""An account's balance, grants, statements, usage, limits and billing events."""
 
+import re
 from collections.abc import AsyncIterator
 from datetime import UTC, date, datetime
+from functools import partial
 
-from ..billing.limits import delete_limit, limit_message, set_limit
+from ..billing import credit
+from ..billing.limits import delete_limit, key_of, limit_message, set_limit
 from ..contracts import limits, pb
 from ..contracts.errors import Invalid
-from ..db.queries import accounts, feed, usage
+from ..db.queries import accounts, feed, grants, usage
 from ..db.queries.feed import ALL_ACCOUNTS
 from ..db.queries.limits import list_limits
+from ..rules.credit import next_anniversary
 from . import checks, paging
 from .access import Caller
+from .billing_checks import check_limit
 from .checks import moment
 from .handlers import Handlers
 from .paging import Page, Paging
 from .watching import Encode, following, room_for_response
 
-_CEILINGS = (pb.LIMIT_SCOPE_SESSION, pb.LIMIT_SCOPE_TURN)
-_PERIODS: dict[int, str] = {0: "", pb.LIMIT_PERIOD_DAY: "day", pb.LIMIT_PERIOD_MONTH: "month"}
+_MONTH = re.compile(r"2[0-9]{3}-(0[1-9]|1[0-2])")
 _EVENTS_PER_RESPONSE = 200
 # About the most that a billing event takes in memory.
 _EVENT_BYTES = 4 * limits.KIB
@@ -34,10 +38,38 @@ class Billing(Handlers):
         return caller.scope(account_id)
 
     async def get_account(self, request: pb.GetAccountRequest, caller: Caller) -> pb.Account:
-        account = await accounts.get_account(self.pool, caller.one_account(request.account_id))
+        account = await accounts.get_account(self.pool, await self._current(request, caller))
         if not caller.is_admin:
             account.terms.ClearField("markup_percent")
         return account
+
+    async def _current(
+        self, request: pb.GetAccountRequest | pb.GetStatementRequest, caller: Caller
+    ) -> str:
+        """The account's id, once its balance has all that is due."""
+        account_id = caller.one_account(request.account_id)
+        if await grants.is_due(self.pool, account_id):
+            await self.writer.apply(partial(credit.current_funds, account_id=account_id))
+        return account_id
+
+    async def list_grants(self, request: pb.ListGrantsRequest, caller: Caller) -> Page[pb.Grant]:
+        account_id = caller.one_account(request.account_id)
+        pages = Paging(request, f"grants {account_id}", "")
+        await self.writer.apply(partial(credit.reckon, account_id=account_id))
+        found = await grants.list_grants(self.pool, account_id, pages.after, pages.size + 1)
+        return pages.page([(grant.id, credit.grant_message(grant)) for grant in found])
+
+    async def get_statement(self, request: pb.GetStatementRequest, caller: Caller) -> pb.Statement:
+        month = request.month or f"{_today():%Y-%m}"
+        if not _MONTH.fullmatch(month):
+            raise Invalid("month", "must be a year and a month, such as 2026-12")
+        start = datetime.fromisoformat(f"{month}-01T00:00Z")
+        account_id = await self._current(request, caller)
+        statement = await usage.statement(
+            self.pool, account_id, start, next_anniversary(start, start)
+        )
+        statement.account_id, statement.month = account_id, month
+        return statement
 
     async def _read(
         self, caller: Caller, account_id: str | None, cursor: str, count: int
@@ -103,16 +135,10 @@ class Billing(Handlers):
         return pages.page(found)
 
     async def set_limit(self, request: pb.SetLimitRequest, caller: Caller) -> pb.Limit:
-        _check_limit(request.limit)
+        check_limit("limit", request.limit)
         account_id = caller.one_account(request.account_id)
         given = request.limit
-        key = {
-            "scope": pb.LimitScope.Name(given.scope).removeprefix("LIMIT_SCOPE_").lower(),
-            "subject": given.subject,
-            "meter": pb.LimitMeter.Name(given.meter).removeprefix("LIMIT_METER_").lower(),
-            "period": _PERIODS[given.period],
-            "set_by_admin": caller.is_admin,
-        }
+        key = {**key_of(given), "set_by_admin": caller.is_admin}
         put = await self.writer.apply(lambda draft: set_limit(draft, account_id, given.amount, key))
         return limit_message(put.result)
 
@@ -127,20 +153,3 @@ class Billing(Handlers):
         account_id = caller.one_account(request.account_id)
         which = (account_id, request.limit_id)
         await self.writer.apply(lambda draft: delete_limit(draft, *which, by_admin=caller.is_admin))
-
-
-def _check_limit(limit: pb.Limit) -> None:
-    try:
-        checks.plain_fields(limit)
-        checks.required(limit, "scope", "meter")
-        checks.between("amount", limit.amount, 0, limits.MICROS)
-        if bool(limit.subject) == (limit.scope == pb.LIMIT_SCOPE_ACCOUNT):
-            raise Invalid("subject", "must be empty for the account, and set for any other scope")
-        if bool(limit.period) == (limit.scope in _CEILINGS):
-            raise Invalid(
-                "period", "must be unset for a turn or a session, and set for any other scope"
-            )
-        if limit.scope in _CEILINGS and limit.meter != pb.LIMIT_METER_COST:
-            raise Invalid("meter", "a turn or a session can be limited only in cost")
-    except Invalid as error:
-        raise Invalid(f"limit.{error.field}", error.problem) from None

@@ -61,6 +61,13 @@ def between(field: str, value: float, least: float, most: float) -> None:
         raise Invalid(field, f"must be from {least} to {most}")
 
 
+def stored_moment(request: Message, field: str) -> datetime | None:
+    """The driver takes the first and the last of all times for infinities."""
+    if (time := moment(request, field)) and not 1970 <= time.year <= 9998:
+        raise Invalid(field, "must be in the years 1970 to 9998, or else unset")
+    return time
+
+
 def moment(request: Message, field: str) -> datetime | None:
     try:
         return getattr(request, field).ToDatetime(UTC) if request.HasField(field) else None

@@ -51,7 +51,7 @@ class Asked:
 async def new_response(
     node: Node, caller: Caller, asked: Asked, session: pb.Session, *, in_conversation: bool
 ) -> NewResponse:
-    agent, version = await _base_agent(node, caller, asked.model, session)
+    agent, stored = await _base_agent(node, caller, asked.model, session)
     _add_request(agent, asked)
     for tool in agent.caller_tools if not in_conversation else ():
         tool.timeout_seconds = tool.timeout_seconds or node.config.http.function_seconds
@@ -59,7 +59,8 @@ async def new_response(
     await check_schemas_of(asked.agent)
     terms = replace(
         current_terms(node.runtime, caller.own, agent, asked.tool_choice),
-        agent_version=version,
+        agent_name=stored.name,
+        agent_version=stored.version,
         one_call_per_step=asked.one_call_per_step,
         may_compact=asked.may_compact,
     )
@@ -92,15 +93,15 @@ async def new_response(
 
 async def _base_agent(
     node: Node, caller: Caller, model: str, session: pb.Session
-) -> tuple[pb.Agent, int]:
-    """With its version, if it is a stored one."""
-    agent, version = pb.Agent(model=model), 0
+) -> tuple[pb.Agent, AgentName]:
+    """With its name and version, if it is a stored one."""
+    agent, name = pb.Agent(model=model), AgentName("")
     if not model:
         if session.agent_name:
             own = await read_agent(node.pool, session.id)
-            return pb.Agent.FromString(own.agent), own.version
+            return pb.Agent.FromString(own.agent), AgentName(own.name, own.version)
         agent.CopyFrom(session.agent)
-        return agent, version
+        return agent, name
     try:
         node.runtime.catalog.find(model)
     except LookupError:
@@ -111,11 +112,11 @@ async def _base_agent(
             raise NotFound(
                 "model", model, f"{choices}, or a stored agent" if choices else ""
             ) from None
-        agent, version = stored.agent, stored.version
+        agent, name = stored.agent, AgentName(stored.name, stored.version)
     # The system messages that opened a conversation are its session's own instructions.
     if not session.agent_name:
         agent.instructions = _joined(agent.instructions, session.agent.instructions)
-    return agent, version
+    return agent, name
 
 
 def _joined(*instructions: str) -> str:

@@ -161,6 +161,11 @@ def _redact_turn(turn: pb.Turn) -> None:
         action.account_id = action.workspace = ""
     if turn.failure.code not in ("", FailureCode.INPUT_REFUSED):
         turn.failure.message = turn.failure.code.replace("_", " ")
+    if turn.failure.HasField("shortfall"):
+        # A page may say which kind of limit was reached, and when it resets.
+        shortfall = turn.failure.shortfall
+        shortfall.budget = shortfall.limit_id = shortfall.subject = ""
+        shortfall.short_by = 0
 
 
 def _redact_result(result: pb.ToolResult) -> None:

@@ -197,7 +197,7 @@ class Sessions(Handlers):
                 continue
             model = caller.own.payer.version_of(catalog.find(name))
             tariff = model.tariff
-            rates = tariff.prices[""].rates
+            rates = pricing.standard_rates(tariff)
             response.models.add(
                 name=name,
                 is_default=name == catalog.default,
@@ -205,9 +205,7 @@ class Sessions(Handlers):
                 max_output_tokens=model.max_output_tokens,
                 images=model.images,
                 pdfs=model.pdfs,
-                rates={
-                    m: pricing.plain(pricing.with_markup(rate, tariff)) for m, rate in rates.items()
-                },
+                rates={meter: pricing.plain(rate) for meter, rate in rates.items()},
                 service_tiers=filter(None, tariff.prices),
                 provider_tools=[t for t in model.provider_tools if access.allows_tool(config, t)],
                 externally_billed=tariff.externally_billed,

@@ -20,6 +20,7 @@ from .agents import check_schemas, current_terms
 from .handlers import Handlers
 from .idempotency import Decision, once, request_key
 
+_FOR_A_NEW_TURN = ("output_schema_json", "max_cost_micros", "tool_choice", "fail_if_over_budget")
 _PRIORITIES: dict[int, Priority] = {pb.INPUT_PRIORITY_NOW: "now", pb.INPUT_PRIORITY_LATER: "later"}
 
 
@@ -66,6 +67,7 @@ class Turns(Handlers):
             request.if_busy,
             _PRIORITIES.get(request.priority, "next"),
             request.max_cost_micros if request.HasField("max_cost_micros") else None,
+            request.fail_if_over_budget,
         )
         terms = partial(_terms, self.node.runtime, caller.own, request)
         most = self.node.config.limits.queued_turns
@@ -120,10 +122,7 @@ def _check_start(request: pb.StartTurnRequest) -> None:
             raise Invalid("priority", "needs IF_BUSY_STEER")
         return
     for field, value in request.ListFields():
-        if (
-            field.name in ("output_schema_json", "max_cost_micros", "tool_choice")
-            and value != "auto"
-        ):
+        if field.name in _FOR_A_NEW_TURN and value != "auto":
             raise Invalid(
                 field.name, "cannot go with IF_BUSY_STEER, which may join a turn that has its own"
             )

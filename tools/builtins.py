@@ -15,7 +15,7 @@ from ..contracts.text import byte_size
 from ..contracts.turns import End, StopReason, TurnSetup
 from ..db.queries import accounts, artifacts, notes, sessions, turns
 from ..rules.sizes import tool_output_bytes
-from ..rules.terms import Payer, terms_for
+from ..rules.terms import terms_for_delegate
 from ..turns.actions import open_action, open_caller_tool
 from ..turns.delegation import delegate
 from ..turns.drafts import TurnDraft
@@ -180,9 +180,8 @@ class Builtins:
         access = turn.draft.read(accounts.read_access, turn.row.account_id)
         if denial := access.first_denial(self.config, self.default_model, agent):
             raise ToolError(f"That agent cannot run: {denial}")
-        payer = Payer(self.setup.terms.markup_percent, self.setup.terms.own_providers)
         try:
-            terms = terms_for(agent, self.find_model, payer)
+            terms = terms_for_delegate(agent, self.find_model, self.setup.terms)
         except LookupError as error:
             raise ToolError(f"That agent cannot run: {error}") from None
         task, seconds = given["task"], self.config.turns.delegate_seconds

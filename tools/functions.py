@@ -39,4 +39,5 @@ def _tool(name: str, rules: PythonToolConfig, function: Callable[..., Any]) -> E
         return Result(await run_function(bound, BLOCKING_CALLS))
 
     spec = ToolSpec(name, signature.description, signature.parameters)
-    return ExternalTool(spec, rules, run, credential_name=name if rules.credential else "")
+    needs = name if rules.credential else ""
+    return ExternalTool(spec, rules, run, credential_name=needs, billed_as=name)

@@ -135,7 +135,10 @@ class McpPool:
         spec = ToolSpec(tool.name, well_formed(tool.description or ""), tool.input_schema)
         run = partial(self._call, server, tool.name)
         needs = server.name if server.config.credential else ""
-        return ExternalTool(spec, ToolRules(**rules), run, server.name, server.config.serial, needs)
+        billed_as = f"{server.name}.{one_line(well_formed(tool.name), 200)}"
+        return ExternalTool(
+            spec, ToolRules(**rules), run, server.name, server.config.serial, needs, billed_as
+        )
 
     async def _call(
         self,

@@ -54,6 +54,8 @@ class ExternalTool:
     is_serial: bool = False
     # The name of the credential that each call needs, if any.
     credential_name: str = ""
+    # Its name in prices and usage records. Empty for a tool that cannot have a price.
+    billed_as: str = ""
 
 
 @dataclass(frozen=True, slots=True)

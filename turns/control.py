@@ -8,7 +8,7 @@ from ..billing.limits import set_ceiling
 from ..contracts import limits, pb
 from ..contracts.errors import OverLimit, WrongState
 from ..contracts.history import UserMessage
-from ..contracts.progress import Admission, Inbox, PendingInput, Progress
+from ..contracts.progress import Admission, Inbox, Needs, PendingInput, Progress
 from ..contracts.turns import (
     End,
     Priority,
@@ -37,6 +37,7 @@ class NewInput:
     if_busy: pb.IfBusy.ValueType = pb.IF_BUSY_UNSPECIFIED
     priority: Priority = "next"
     max_cost_micros: int | None = None
+    fails_if_over_budget: bool = False
 
 
 def start_turn(
@@ -71,7 +72,7 @@ def _setup(session: SessionDraft, terms_for: TermsFor) -> TurnSetup:
     stored = session.draft.read(sessions.read_agent, session.id)
     agent = pb.Agent.FromString(stored.agent)
     terms = terms_for(agent, session.row.wants_title)
-    return TurnSetup(agent, replace(terms, agent_version=stored.version))
+    return TurnSetup(agent, replace(terms, agent_name=stored.name, agent_version=stored.version))
 
 
 def _enqueue(
@@ -82,7 +83,8 @@ def _enqueue(
     if busy and not interrupts and (due := busy.row.check_time):
         # If that turn's workflow has been terminated, someone now waits for it to be noticed.
         busy.row = busy.row._replace(check_time=min(due, busy.now + timedelta(seconds=1)))
-    progress = Progress(with_own_input(session, Inbox(carried), [message]))
+    inbox = with_own_input(session, Inbox(carried), [message])
+    progress = Progress(inbox, needs=Needs(fails_if_over_budget=new.fails_if_over_budget))
     turn = add_turn(session, setup, progress, message.user, goes_first=interrupts)
     start_next(session)
     if new.max_cost_micros is not None:

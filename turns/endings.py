@@ -59,7 +59,9 @@ def end_turn(turn: TurnDraft, ending: End, *, then_start_next: bool = True) -> N
         end_message=one_line(ending.message, 1024),
         output=output.encode(),
         end_time=turn.now,
-        progress=replace(turn.progress, ending=None, summary=SummaryTries()),
+        progress=replace(
+            turn.progress, ending=None, summary=SummaryTries(), shortfall=ending.shortfall
+        ),
     )
     leave_line(turn)
     labels = {"state": ending.state, "reason": ending.stop_reason or ending.code or ""}
@@ -100,7 +102,7 @@ def _answer_pending_calls(turn: TurnDraft) -> None:
         if call.state == "action":
             has_begun = close_action(turn, call.waits_for, pb.ActionResolved(outcome="closed"))
         result = OUTCOME_UNKNOWN if has_begun else NOT_COMPLETED
-        finish_call(turn, call.call_id, result, is_error=True)
+        finish_call(turn, call.call_id, result, is_error=True, is_unknown=has_begun)
 
 
 def _reply_to_parent(parent: TurnDraft, child_id: str, ending: End, output: str) -> None:

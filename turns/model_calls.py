@@ -24,24 +24,23 @@ def open_call(turn: TurnDraft, call: ProposedCall, config: TurnsConfig) -> Admit
     session = turn.session
     verdict = admission.admit(turn.draft, turn.row, session.row, call)
     if isinstance(verdict, Refused):
-        return _stand_in_line(turn, verdict, config)
+        return stand_in_line(turn, verdict, config)
     session.row = session.row._replace(open_call_id=call.id)
     turn.admission = replace(turn.admission, calling=call.purpose, refused=None, is_counted=True)
     leave_line(turn)
     return verdict
 
 
-def _stand_in_line(turn: TurnDraft, refused: Refused, config: TurnsConfig) -> Wait | End:
+def stand_in_line(turn: TurnDraft, refused: Refused, config: TurnsConfig) -> Wait | End:
     admission.record_refusal(turn.draft, turn.row, refused)
     turn.draft.after_commit(Measure(telemetry.refusals.add, {"reason": refused.reason}))
-    if refused.reason is WaitReason.BUDGET and turn.progress.needs.fails_if_over_budget:
-        if refused.line == lines.BUDGET:
-            return End.failed(
-                FailureCode.BUDGET_EXHAUSTED, f"it cannot be paid for from {refused.detail}"
-            )
-        return End.failed(
-            FailureCode.CAPACITY_EXHAUSTED, f"it would have to wait for {refused.detail}"
-        )
+    if refused.reason is WaitReason.BUDGET and (needs := turn.progress.needs).fails_if_over_budget:
+        if refused.shortfall:
+            problem = f"it cannot be paid for from {refused.detail}"
+            return End.failed(FailureCode.BUDGET_EXHAUSTED, problem, refused.shortfall)
+        if needs.is_response:
+            problem = f"it would have to wait for {refused.detail}"
+            return End.failed(FailureCode.CAPACITY_EXHAUSTED, problem)
     earlier, wanted = turn.admission.refused, refused.wanted
     since = earlier[1] if earlier and earlier[0] is refused.reason else turn.now
     hold = (wanted.hold_micros, wanted.hold_tokens)
@@ -52,7 +51,9 @@ def _stand_in_line(turn: TurnDraft, refused: Refused, config: TurnsConfig) -> Wa
     if refused.line != turn.row.wait_line:
         leave_line(turn)
     turn.row = turn.row._replace(wait_line=refused.line, wait_since=seniority)
-    return wait_or_give_up(refused.reason, refused.detail, since, turn.now, refused.resets, config)
+    return wait_or_give_up(
+        refused.reason, refused.detail, since, turn.now, refused.shortfall, config
+    )
 
 
 def leave_line(turn: TurnDraft) -> None:

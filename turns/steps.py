@@ -72,7 +72,8 @@ def _record_routes(turn: TurnDraft, routes: Mapping[str, str]) -> None:
 def wait_for_more_budget(turn: TurnDraft, admitted: Admitted) -> None:
     """Each try that is cut off is paid for, so the next waits until it can be twice as long."""
     turn.retries = replace(turn.retries, least_output_tokens=2 * admitted.output_tokens)
-    if turn.progress.needs.fails_if_over_budget:
+    if turn.progress.needs.fails_if_over_budget and turn.progress.needs.is_response:
+        # Another try would take back text that its caller may have been sent.
         problem = f"{admitted.capped_by} ran out after {admitted.output_tokens} tokens of output"
         turn.progress = replace(
             turn.progress, ending=End.failed(FailureCode.BUDGET_EXHAUSTED, problem)

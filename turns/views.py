@@ -39,6 +39,8 @@ def turn_message(turn: TurnRow, pending_actions: Iterable[pb.Action] = ()) -> pb
         message.stop_reason = pb.StopReason.Value(f"STOP_REASON_{turn.stop_reason.name}")
     if code := turn.failure_code:
         failure = pb.Failure(code=code, message=turn.end_message, retryable=code.retryable)
+        if shortfall := turn.progress.shortfall:
+            failure.shortfall.CopyFrom(shortfall.message())
         message.failure.CopyFrom(failure)
     if turn.state is State.CANCELLED:
         message.cancel_reason = turn.end_message

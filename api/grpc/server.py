@@ -17,7 +17,15 @@ from grpc_status import rpc_status
 from opentelemetry.trace import SpanKind
 
 from ...contracts import limits, telemetry
-from ...contracts.errors import Invalid, Outage, Refusal, SetupError, Throttled, Unavailable
+from ...contracts.errors import (
+    Invalid,
+    NoCredit,
+    Outage,
+    Refusal,
+    SetupError,
+    Throttled,
+    Unavailable,
+)
 from ...contracts.settings import Settings
 from ...isolation.shares import SERVICE, working_for
 from ...process.node import Node
@@ -59,6 +67,8 @@ def _status_of(error: Exception) -> status_pb2.Status:
         status.details.add().Pack(error_details_pb2.BadRequest(field_violations=[violation]))
     if isinstance(error, Throttled):
         status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay=_RETRY_DELAY))
+    if isinstance(error, NoCredit) and error.shortfall:
+        status.details.add().Pack(error.shortfall.message())
     return status
 
 

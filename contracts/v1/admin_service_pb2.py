@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from turngate.contracts.v1 import billing_pb2 as turngate_dot_v1_dot_billing__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fturngate/v1/admin_service.proto\x12\x0bturngate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turngate/v1/billing.proto\"T\n\x14\x43reateAccountRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12(\n\x05terms\x18\x02 \x01(\x0b\x32\x19.turngate.v1.AccountTerms\">\n\x15\x43reateAccountResponse\x12%\n\x07\x61\x63\x63ount\x18\x01 \x01(\x0b\x32\x14.turngate.v1.Account\"T\n\x14UpdateAccountRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12(\n\x05terms\x18\x02 \x01(\x0b\x32\x19.turngate.v1.AccountTerms\">\n\x15UpdateAccountResponse\x12%\n\x07\x61\x63\x63ount\x18\x01 \x01(\x0b\x32\x14.turngate.v1.Account\"<\n\x13ListAccountsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"W\n\x14ListAccountsResponse\x12&\n\x08\x61\x63\x63ounts\x18\x01 \x03(\x0b\x32\x14.turngate.v1.Account\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"x\n\x13\x43reateApiKeyRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06scopes\x18\x04 \x03(\t\"6\n\x14\x43reateApiKeyResponse\x12\x0e\n\x06key_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\t\"\xf9\x01\n\x06\x41piKey\x12\n\n\x02id\x18\x01 \x01(\t\x12/\n\x0b\x63reate_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0brevoke_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04name\x18\x04 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06scopes\x18\x06 \x03(\t\x12\x32\n\x0elast_used_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"O\n\x12ListApiKeysRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"Q\n\x13ListApiKeysResponse\x12!\n\x04keys\x18\x01 \x03(\x0b\x32\x13.turngate.v1.ApiKey\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"%\n\x13RevokeApiKeyRequest\x12\x0e\n\x06key_id\x18\x01 \x01(\t\"\x16\n\x14RevokeApiKeyResponse\"S\n\x12GrantCreditRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x15\n\ramount_micros\x18\x02 \x01(\x03\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"<\n\x13GrantCreditResponse\x12%\n\x07\x61\x63\x63ount\x18\x01 \x01(\x0b\x32\x14.turngate.v1.Account\"e\n\x14\x41\x64justBalanceRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x15\n\ramount_micros\x18\x02 \x01(\x03\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\">\n\x15\x41\x64justBalanceResponse\x12%\n\x07\x61\x63\x63ount\x18\x01 \x01(\x0b\x32\x14.turngate.v1.Account\"\x92\x01\n\x13RefundChargeRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x15\n\rmodel_call_id\x18\x02 \x01(\t\x12\x1a\n\ramount_micros\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\tB\x10\n\x0e_amount_micros\"=\n\x14RefundChargeResponse\x12%\n\x07\x61\x63\x63ount\x18\x01 \x01(\x0b\x32\x14.turngate.v1.Account\"\x8c\x01\n\x04Sink\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05topic\x18\x02 \x01(\t\x12\x13\n\x0blag_seconds\x18\x03 \x01(\x01\x12\x12\n\nlast_error\x18\x04 \x01(\t\x12\x14\n\x0cparked_count\x18\x05 \x01(\x03\x12(\n\x06parked\x18\x06 \x03(\x0b\x32\x18.turngate.v1.ParkedEvent\"_\n\x0bParkedEvent\x12\x10\n\x08\x65vent_id\x18\x01 \x01(\t\x12.\n\nevent_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\x12\n\x10ListSinksRequest\"5\n\x11ListSinksResponse\x12 \n\x05sinks\x18\x01 \x03(\x0b\x32\x11.turngate.v1.Sink\"P\n\x11ReplaySinkRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\tfrom_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x14\n\x12ReplaySinkResponse2\xa9\x07\n\x0c\x41\x64minService\x12V\n\rCreateAccount\x12!.turngate.v1.CreateAccountRequest\x1a\".turngate.v1.CreateAccountResponse\x12V\n\rUpdateAccount\x12!.turngate.v1.UpdateAccountRequest\x1a\".turngate.v1.UpdateAccountResponse\x12S\n\x0cListAccounts\x12 .turngate.v1.ListAccountsRequest\x1a!.turngate.v1.ListAccountsResponse\x12S\n\x0c\x43reateApiKey\x12 .turngate.v1.CreateApiKeyRequest\x1a!.turngate.v1.CreateApiKeyResponse\x12P\n\x0bListApiKeys\x12\x1f.turngate.v1.ListApiKeysRequest\x1a .turngate.v1.ListApiKeysResponse\x12S\n\x0cRevokeApiKey\x12 .turngate.v1.RevokeApiKeyRequest\x1a!.turngate.v1.RevokeApiKeyResponse\x12P\n\x0bGrantCredit\x12\x1f.turngate.v1.GrantCreditRequest\x1a .turngate.v1.GrantCreditResponse\x12V\n\rAdjustBalance\x12!.turngate.v1.AdjustBalanceRequest\x1a\".turngate.v1.AdjustBalanceResponse\x12S\n\x0cRefundCharge\x12 .turngate.v1.RefundChargeRequest\x1a!.turngate.v1.RefundChargeResponse\x12J\n\tListSinks\x12\x1d.turngate.v1.ListSinksRequest\x1a\x1e.turngate.v1.ListSinksResponse\x12M\n\nReplaySink\x12\x1e.turngate.v1.ReplaySinkRequest\x1a\x1f.turngate.v1.ReplaySinkResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fturngate/v1/admin_service.proto\x12\x0bturngate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turngate/v1/billing.proto\"T\n\x14\x43reateAccountRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12(\n\x05terms\x18\x02 \x01(\x0b\x32\x19.turngate.v1.AccountTerms\">\n\x15\x43reateAccountResponse\x12%\n\x07\x61\x63\x63ount\x18\x01 \x01(\x0b\x32\x14.turngate.v1.Account\"T\n\x14UpdateAccountRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12(\n\x05terms\x18\x02 \x01(\x0b\x32\x19.turngate.v1.AccountTerms\">\n\x15UpdateAccountResponse\x12%\n\x07\x61\x63\x63ount\x18\x01 \x01(\x0b\x32\x14.turngate.v1.Account\"<\n\x13ListAccountsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"W\n\x14ListAccountsResponse\x12&\n\x08\x61\x63\x63ounts\x18\x01 \x03(\x0b\x32\x14.turngate.v1.Account\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"x\n\x13\x43reateApiKeyRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06scopes\x18\x04 \x03(\t\"6\n\x14\x43reateApiKeyResponse\x12\x0e\n\x06key_id\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\t\"\xf9\x01\n\x06\x41piKey\x12\n\n\x02id\x18\x01 \x01(\t\x12/\n\x0b\x63reate_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0brevoke_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04name\x18\x04 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06scopes\x18\x06 \x03(\t\x12\x32\n\x0elast_used_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"O\n\x12ListApiKeysRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"Q\n\x13ListApiKeysResponse\x12!\n\x04keys\x18\x01 \x03(\x0b\x32\x13.turngate.v1.ApiKey\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"%\n\x13RevokeApiKeyRequest\x12\x0e\n\x06key_id\x18\x01 \x01(\t\"\x16\n\x14RevokeApiKeyResponse\"\xca\x01\n\x12GrantCreditRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x15\n\ramount_micros\x18\x02 \x01(\x03\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x32\n\x0e\x65\x66\x66\x65\x63tive_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08priority\x18\x06 \x01(\x05\"_\n\x13GrantCreditResponse\x12%\n\x07\x61\x63\x63ount\x18\x01 \x01(\x0b\x32\x14.turngate.v1.Account\x12!\n\x05grant\x18\x02 \x01(\x0b\x32\x12.turngate.v1.Grant\"8\n\x10VoidGrantRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x10\n\x08grant_id\x18\x02 \x01(\t\"]\n\x11VoidGrantResponse\x12%\n\x07\x61\x63\x63ount\x18\x01 \x01(\x0b\x32\x14.turngate.v1.Account\x12!\n\x05grant\x18\x02 \x01(\x0b\x32\x12.turngate.v1.Grant\"1\n\x0ePutPlanRequest\x12\x1f\n\x04plan\x18\x01 \x01(\x0b\x32\x11.turngate.v1.Plan\"2\n\x0fPutPlanResponse\x12\x1f\n\x04plan\x18\x01 \x01(\x0b\x32\x11.turngate.v1.Plan\"\x1e\n\x0eGetPlanRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"2\n\x0fGetPlanResponse\x12\x1f\n\x04plan\x18\x01 \x01(\x0b\x32\x11.turngate.v1.Plan\"9\n\x10ListPlansRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"N\n\x11ListPlansResponse\x12 \n\x05plans\x18\x01 \x03(\x0b\x32\x11.turngate.v1.Plan\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"e\n\x14\x41\x64justBalanceRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x15\n\ramount_micros\x18\x02 \x01(\x03\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\">\n\x15\x41\x64justBalanceResponse\x12%\n\x07\x61\x63\x63ount\x18\x01 \x01(\x0b\x32\x14.turngate.v1.Account\"\x92\x01\n\x13RefundChargeRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x15\n\rmodel_call_id\x18\x02 \x01(\t\x12\x1a\n\ramount_micros\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\tB\x10\n\x0e_amount_micros\"=\n\x14RefundChargeResponse\x12%\n\x07\x61\x63\x63ount\x18\x01 \x01(\x0b\x32\x14.turngate.v1.Account\"\x8c\x01\n\x04Sink\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05topic\x18\x02 \x01(\t\x12\x13\n\x0blag_seconds\x18\x03 \x01(\x01\x12\x12\n\nlast_error\x18\x04 \x01(\t\x12\x14\n\x0cparked_count\x18\x05 \x01(\x03\x12(\n\x06parked\x18\x06 \x03(\x0b\x32\x18.turngate.v1.ParkedEvent\"_\n\x0bParkedEvent\x12\x10\n\x08\x65vent_id\x18\x01 \x01(\t\x12.\n\nevent_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\x12\n\x10ListSinksRequest\"5\n\x11ListSinksResponse\x12 \n\x05sinks\x18\x01 \x03(\x0b\x32\x11.turngate.v1.Sink\"P\n\x11ReplaySinkRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\tfrom_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x14\n\x12ReplaySinkResponse2\xcd\t\n\x0c\x41\x64minService\x12V\n\rCreateAccount\x12!.turngate.v1.CreateAccountRequest\x1a\".turngate.v1.CreateAccountResponse\x12V\n\rUpdateAccount\x12!.turngate.v1.UpdateAccountRequest\x1a\".turngate.v1.UpdateAccountResponse\x12S\n\x0cListAccounts\x12 .turngate.v1.ListAccountsRequest\x1a!.turngate.v1.ListAccountsResponse\x12S\n\x0c\x43reateApiKey\x12 .turngate.v1.CreateApiKeyRequest\x1a!.turngate.v1.CreateApiKeyResponse\x12P\n\x0bListApiKeys\x12\x1f.turngate.v1.ListApiKeysRequest\x1a .turngate.v1.ListApiKeysResponse\x12S\n\x0cRevokeApiKey\x12 .turngate.v1.RevokeApiKeyRequest\x1a!.turngate.v1.RevokeApiKeyResponse\x12P\n\x0bGrantCredit\x12\x1f.turngate.v1.GrantCreditRequest\x1a .turngate.v1.GrantCreditResponse\x12J\n\tVoidGrant\x12\x1d.turngate.v1.VoidGrantRequest\x1a\x1e.turngate.v1.VoidGrantResponse\x12V\n\rAdjustBalance\x12!.turngate.v1.AdjustBalanceRequest\x1a\".turngate.v1.AdjustBalanceResponse\x12S\n\x0cRefundCharge\x12 .turngate.v1.RefundChargeRequest\x1a!.turngate.v1.RefundChargeResponse\x12\x44\n\x07PutPlan\x12\x1b.turngate.v1.PutPlanRequest\x1a\x1c.turngate.v1.PutPlanResponse\x12\x44\n\x07GetPlan\x12\x1b.turngate.v1.GetPlanRequest\x1a\x1c.turngate.v1.GetPlanResponse\x12J\n\tListPlans\x12\x1d.turngate.v1.ListPlansRequest\x1a\x1e.turngate.v1.ListPlansResponse\x12J\n\tListSinks\x12\x1d.turngate.v1.ListSinksRequest\x1a\x1e.turngate.v1.ListSinksResponse\x12M\n\nReplaySink\x12\x1e.turngate.v1.ReplaySinkRequest\x1a\x1f.turngate.v1.ReplaySinkResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -59,30 +59,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REVOKEAPIKEYREQUEST']._serialized_end=1190
   _globals['_REVOKEAPIKEYRESPONSE']._serialized_start=1192
   _globals['_REVOKEAPIKEYRESPONSE']._serialized_end=1214
-  _globals['_GRANTCREDITREQUEST']._serialized_start=1216
-  _globals['_GRANTCREDITREQUEST']._serialized_end=1299
-  _globals['_GRANTCREDITRESPONSE']._serialized_start=1301
-  _globals['_GRANTCREDITRESPONSE']._serialized_end=1361
-  _globals['_ADJUSTBALANCEREQUEST']._serialized_start=1363
-  _globals['_ADJUSTBALANCEREQUEST']._serialized_end=1464
-  _globals['_ADJUSTBALANCERESPONSE']._serialized_start=1466
-  _globals['_ADJUSTBALANCERESPONSE']._serialized_end=1528
-  _globals['_REFUNDCHARGEREQUEST']._serialized_start=1531
-  _globals['_REFUNDCHARGEREQUEST']._serialized_end=1677
-  _globals['_REFUNDCHARGERESPONSE']._serialized_start=1679
-  _globals['_REFUNDCHARGERESPONSE']._serialized_end=1740
-  _globals['_SINK']._serialized_start=1743
-  _globals['_SINK']._serialized_end=1883
-  _globals['_PARKEDEVENT']._serialized_start=1885
-  _globals['_PARKEDEVENT']._serialized_end=1980
-  _globals['_LISTSINKSREQUEST']._serialized_start=1982
-  _globals['_LISTSINKSREQUEST']._serialized_end=2000
-  _globals['_LISTSINKSRESPONSE']._serialized_start=2002
-  _globals['_LISTSINKSRESPONSE']._serialized_end=2055
-  _globals['_REPLAYSINKREQUEST']._serialized_start=2057
-  _globals['_REPLAYSINKREQUEST']._serialized_end=2137
-  _globals['_REPLAYSINKRESPONSE']._serialized_start=2139
-  _globals['_REPLAYSINKRESPONSE']._serialized_end=2159
-  _globals['_ADMINSERVICE']._serialized_start=2162
-  _globals['_ADMINSERVICE']._serialized_end=3099
+  _globals['_GRANTCREDITREQUEST']._serialized_start=1217
+  _globals['_GRANTCREDITREQUEST']._serialized_end=1419
+  _globals['_GRANTCREDITRESPONSE']._serialized_start=1421
+  _globals['_GRANTCREDITRESPONSE']._serialized_end=1516
+  _globals['_VOIDGRANTREQUEST']._serialized_start=1518
+  _globals['_VOIDGRANTREQUEST']._serialized_end=1574
+  _globals['_VOIDGRANTRESPONSE']._serialized_start=1576
+  _globals['_VOIDGRANTRESPONSE']._serialized_end=1669
+  _globals['_PUTPLANREQUEST']._serialized_start=1671
+  _globals['_PUTPLANREQUEST']._serialized_end=1720
+  _globals['_PUTPLANRESPONSE']._serialized_start=1722
+  _globals['_PUTPLANRESPONSE']._serialized_end=1772
+  _globals['_GETPLANREQUEST']._serialized_start=1774
+  _globals['_GETPLANREQUEST']._serialized_end=1804
+  _globals['_GETPLANRESPONSE']._serialized_start=1806
+  _globals['_GETPLANRESPONSE']._serialized_end=1856
+  _globals['_LISTPLANSREQUEST']._serialized_start=1858
+  _globals['_LISTPLANSREQUEST']._serialized_end=1915
+  _globals['_LISTPLANSRESPONSE']._serialized_start=1917
+  _globals['_LISTPLANSRESPONSE']._serialized_end=1995
+  _globals['_ADJUSTBALANCEREQUEST']._serialized_start=1997
+  _globals['_ADJUSTBALANCEREQUEST']._serialized_end=2098
+  _globals['_ADJUSTBALANCERESPONSE']._serialized_start=2100
+  _globals['_ADJUSTBALANCERESPONSE']._serialized_end=2162
+  _globals['_REFUNDCHARGEREQUEST']._serialized_start=2165
+  _globals['_REFUNDCHARGEREQUEST']._serialized_end=2311
+  _globals['_REFUNDCHARGERESPONSE']._serialized_start=2313
+  _globals['_REFUNDCHARGERESPONSE']._serialized_end=2374
+  _globals['_SINK']._serialized_start=2377
+  _globals['_SINK']._serialized_end=2517
+  _globals['_PARKEDEVENT']._serialized_start=2519
+  _globals['_PARKEDEVENT']._serialized_end=2614
+  _globals['_LISTSINKSREQUEST']._serialized_start=2616
+  _globals['_LISTSINKSREQUEST']._serialized_end=2634
+  _globals['_LISTSINKSRESPONSE']._serialized_start=2636
+  _globals['_LISTSINKSRESPONSE']._serialized_end=2689
+  _globals['_REPLAYSINKREQUEST']._serialized_start=2691
+  _globals['_REPLAYSINKREQUEST']._serialized_end=2771
+  _globals['_REPLAYSINKRESPONSE']._serialized_start=2773
+  _globals['_REPLAYSINKRESPONSE']._serialized_end=2793
+  _globals['_ADMINSERVICE']._serialized_start=2796
+  _globals['_ADMINSERVICE']._serialized_end=4025
 # @@protoc_insertion_point(module_scope)

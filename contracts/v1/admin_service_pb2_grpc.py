@@ -70,6 +70,11 @@ class AdminServiceStub:
                 request_serializer=turngate_dot_v1_dot_admin__service__pb2.GrantCreditRequest.SerializeToString,
                 response_deserializer=turngate_dot_v1_dot_admin__service__pb2.GrantCreditResponse.FromString,
                 _registered_method=True)
+        self.VoidGrant = channel.unary_unary(
+                '/turngate.v1.AdminService/VoidGrant',
+                request_serializer=turngate_dot_v1_dot_admin__service__pb2.VoidGrantRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_admin__service__pb2.VoidGrantResponse.FromString,
+                _registered_method=True)
         self.AdjustBalance = channel.unary_unary(
                 '/turngate.v1.AdminService/AdjustBalance',
                 request_serializer=turngate_dot_v1_dot_admin__service__pb2.AdjustBalanceRequest.SerializeToString,
@@ -79,6 +84,21 @@ class AdminServiceStub:
                 '/turngate.v1.AdminService/RefundCharge',
                 request_serializer=turngate_dot_v1_dot_admin__service__pb2.RefundChargeRequest.SerializeToString,
                 response_deserializer=turngate_dot_v1_dot_admin__service__pb2.RefundChargeResponse.FromString,
+                _registered_method=True)
+        self.PutPlan = channel.unary_unary(
+                '/turngate.v1.AdminService/PutPlan',
+                request_serializer=turngate_dot_v1_dot_admin__service__pb2.PutPlanRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_admin__service__pb2.PutPlanResponse.FromString,
+                _registered_method=True)
+        self.GetPlan = channel.unary_unary(
+                '/turngate.v1.AdminService/GetPlan',
+                request_serializer=turngate_dot_v1_dot_admin__service__pb2.GetPlanRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_admin__service__pb2.GetPlanResponse.FromString,
+                _registered_method=True)
+        self.ListPlans = channel.unary_unary(
+                '/turngate.v1.AdminService/ListPlans',
+                request_serializer=turngate_dot_v1_dot_admin__service__pb2.ListPlansRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_admin__service__pb2.ListPlansResponse.FromString,
                 _registered_method=True)
         self.ListSinks = channel.unary_unary(
                 '/turngate.v1.AdminService/ListSinks',
@@ -139,6 +159,13 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def VoidGrant(self, request, context):
+        """Ends a grant now, as if it had expired. A repeat does nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def AdjustBalance(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -146,8 +173,27 @@ class AdminServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RefundCharge(self, request, context):
-        """Gives back some or all of what one model call was charged. Limits still count the call.
+        """Gives back some or all of what one call was charged. Limits still count the call.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutPlan(self, request, context):
+        """Creates the plan, or replaces all of it. New turns get its prices at once, and accounts its credit when they next renew.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetPlan(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListPlans(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -203,6 +249,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=turngate_dot_v1_dot_admin__service__pb2.GrantCreditRequest.FromString,
                     response_serializer=turngate_dot_v1_dot_admin__service__pb2.GrantCreditResponse.SerializeToString,
             ),
+            'VoidGrant': grpc.unary_unary_rpc_method_handler(
+                    servicer.VoidGrant,
+                    request_deserializer=turngate_dot_v1_dot_admin__service__pb2.VoidGrantRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_admin__service__pb2.VoidGrantResponse.SerializeToString,
+            ),
             'AdjustBalance': grpc.unary_unary_rpc_method_handler(
                     servicer.AdjustBalance,
                     request_deserializer=turngate_dot_v1_dot_admin__service__pb2.AdjustBalanceRequest.FromString,
@@ -212,6 +263,21 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.RefundCharge,
                     request_deserializer=turngate_dot_v1_dot_admin__service__pb2.RefundChargeRequest.FromString,
                     response_serializer=turngate_dot_v1_dot_admin__service__pb2.RefundChargeResponse.SerializeToString,
+            ),
+            'PutPlan': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutPlan,
+                    request_deserializer=turngate_dot_v1_dot_admin__service__pb2.PutPlanRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_admin__service__pb2.PutPlanResponse.SerializeToString,
+            ),
+            'GetPlan': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetPlan,
+                    request_deserializer=turngate_dot_v1_dot_admin__service__pb2.GetPlanRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_admin__service__pb2.GetPlanResponse.SerializeToString,
+            ),
+            'ListPlans': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPlans,
+                    request_deserializer=turngate_dot_v1_dot_admin__service__pb2.ListPlansRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_admin__service__pb2.ListPlansResponse.SerializeToString,
             ),
             'ListSinks': grpc.unary_unary_rpc_method_handler(
                     servicer.ListSinks,
@@ -425,6 +491,33 @@ class AdminService:
             _registered_method=True)
 
     @staticmethod
+    def VoidGrant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.AdminService/VoidGrant',
+            turngate_dot_v1_dot_admin__service__pb2.VoidGrantRequest.SerializeToString,
+            turngate_dot_v1_dot_admin__service__pb2.VoidGrantResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def AdjustBalance(request,
             target,
             options=(),
@@ -468,6 +561,87 @@ class AdminService:
             '/turngate.v1.AdminService/RefundCharge',
             turngate_dot_v1_dot_admin__service__pb2.RefundChargeRequest.SerializeToString,
             turngate_dot_v1_dot_admin__service__pb2.RefundChargeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutPlan(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.AdminService/PutPlan',
+            turngate_dot_v1_dot_admin__service__pb2.PutPlanRequest.SerializeToString,
+            turngate_dot_v1_dot_admin__service__pb2.PutPlanResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetPlan(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.AdminService/GetPlan',
+            turngate_dot_v1_dot_admin__service__pb2.GetPlanRequest.SerializeToString,
+            turngate_dot_v1_dot_admin__service__pb2.GetPlanResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPlans(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.AdminService/ListPlans',
+            turngate_dot_v1_dot_admin__service__pb2.ListPlansRequest.SerializeToString,
+            turngate_dot_v1_dot_admin__service__pb2.ListPlansResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,9 +41,15 @@ class AdminServiceStub:
     RevokeApiKey: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.RevokeApiKeyRequest, _admin_service_pb2.RevokeApiKeyResponse]
     """New calls are refused at once, and open streams within 15 seconds."""
     GrantCredit: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.GrantCreditRequest, _admin_service_pb2.GrantCreditResponse]
+    VoidGrant: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.VoidGrantRequest, _admin_service_pb2.VoidGrantResponse]
+    """Ends a grant now, as if it had expired. A repeat does nothing."""
     AdjustBalance: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.AdjustBalanceRequest, _admin_service_pb2.AdjustBalanceResponse]
     RefundCharge: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.RefundChargeRequest, _admin_service_pb2.RefundChargeResponse]
-    """Gives back some or all of what one model call was charged. Limits still count the call."""
+    """Gives back some or all of what one call was charged. Limits still count the call."""
+    PutPlan: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.PutPlanRequest, _admin_service_pb2.PutPlanResponse]
+    """Creates the plan, or replaces all of it. New turns get its prices at once, and accounts its credit when they next renew."""
+    GetPlan: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.GetPlanRequest, _admin_service_pb2.GetPlanResponse]
+    ListPlans: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.ListPlansRequest, _admin_service_pb2.ListPlansResponse]
     ListSinks: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.ListSinksRequest, _admin_service_pb2.ListSinksResponse]
     ReplaySink: _grpc.UnaryUnaryMultiCallable[_admin_service_pb2.ReplaySinkRequest, _admin_service_pb2.ReplaySinkResponse]
     """Delivers everything from a point in time again, parked events included."""
@@ -61,9 +67,15 @@ class AdminServiceAsyncStub(AdminServiceStub):
     RevokeApiKey: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.RevokeApiKeyRequest, _admin_service_pb2.RevokeApiKeyResponse]  # type: ignore[assignment]
     """New calls are refused at once, and open streams within 15 seconds."""
     GrantCredit: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.GrantCreditRequest, _admin_service_pb2.GrantCreditResponse]  # type: ignore[assignment]
+    VoidGrant: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.VoidGrantRequest, _admin_service_pb2.VoidGrantResponse]  # type: ignore[assignment]
+    """Ends a grant now, as if it had expired. A repeat does nothing."""
     AdjustBalance: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.AdjustBalanceRequest, _admin_service_pb2.AdjustBalanceResponse]  # type: ignore[assignment]
     RefundCharge: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.RefundChargeRequest, _admin_service_pb2.RefundChargeResponse]  # type: ignore[assignment]
-    """Gives back some or all of what one model call was charged. Limits still count the call."""
+    """Gives back some or all of what one call was charged. Limits still count the call."""
+    PutPlan: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.PutPlanRequest, _admin_service_pb2.PutPlanResponse]  # type: ignore[assignment]
+    """Creates the plan, or replaces all of it. New turns get its prices at once, and accounts its credit when they next renew."""
+    GetPlan: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.GetPlanRequest, _admin_service_pb2.GetPlanResponse]  # type: ignore[assignment]
+    ListPlans: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.ListPlansRequest, _admin_service_pb2.ListPlansResponse]  # type: ignore[assignment]
     ListSinks: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.ListSinksRequest, _admin_service_pb2.ListSinksResponse]  # type: ignore[assignment]
     ReplaySink: _aio.UnaryUnaryMultiCallable[_admin_service_pb2.ReplaySinkRequest, _admin_service_pb2.ReplaySinkResponse]  # type: ignore[assignment]
     """Delivers everything from a point in time again, parked events included."""
@@ -122,6 +134,14 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_admin_service_pb2.GrantCreditResponse, _abc.Awaitable[_admin_service_pb2.GrantCreditResponse]]: ...
 
     @_abc_1.abstractmethod
+    def VoidGrant(
+        self,
+        request: _admin_service_pb2.VoidGrantRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_service_pb2.VoidGrantResponse, _abc.Awaitable[_admin_service_pb2.VoidGrantResponse]]:
+        """Ends a grant now, as if it had expired. A repeat does nothing."""
+
+    @_abc_1.abstractmethod
     def AdjustBalance(
         self,
         request: _admin_service_pb2.AdjustBalanceRequest,
@@ -134,7 +154,29 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_service_pb2.RefundChargeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_service_pb2.RefundChargeResponse, _abc.Awaitable[_admin_service_pb2.RefundChargeResponse]]:
-        """Gives back some or all of what one model call was charged. Limits still count the call."""
+        """Gives back some or all of what one call was charged. Limits still count the call."""
+
+    @_abc_1.abstractmethod
+    def PutPlan(
+        self,
+        request: _admin_service_pb2.PutPlanRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_service_pb2.PutPlanResponse, _abc.Awaitable[_admin_service_pb2.PutPlanResponse]]:
+        """Creates the plan, or replaces all of it. New turns get its prices at once, and accounts its credit when they next renew."""
+
+    @_abc_1.abstractmethod
+    def GetPlan(
+        self,
+        request: _admin_service_pb2.GetPlanRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_service_pb2.GetPlanResponse, _abc.Awaitable[_admin_service_pb2.GetPlanResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ListPlans(
+        self,
+        request: _admin_service_pb2.ListPlansRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_service_pb2.ListPlansResponse, _abc.Awaitable[_admin_service_pb2.ListPlansResponse]]: ...
 
     @_abc_1.abstractmethod
     def ListSinks(

@@ -27,7 +27,7 @@ from turngate.contracts.v1 import billing_pb2 as turngate_dot_v1_dot_billing__pb
 from turngate.contracts.v1 import content_pb2 as turngate_dot_v1_dot_content__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!turngate/v1/billing_service.proto\x12\x0bturngate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turngate/v1/billing.proto\x1a\x19turngate/v1/content.proto\"\'\n\x11GetAccountRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\";\n\x12GetAccountResponse\x12%\n\x07\x61\x63\x63ount\x18\x01 \x01(\x0b\x32\x14.turngate.v1.Account\"Q\n\x18ListBillingEventsRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\"[\n\x19ListBillingEventsResponse\x12)\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x19.turngate.v1.BillingEvent\x12\x13\n\x0bnext_cursor\x18\x02 \x01(\t\"?\n\x19WatchBillingEventsRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"\\\n\x1aWatchBillingEventsResponse\x12)\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x19.turngate.v1.BillingEvent\x12\x13\n\x0bnext_cursor\x18\x02 \x01(\t\"\xbc\x01\n\x0fGetUsageRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12.\n\nstart_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08group_by\x18\x04 \x03(\t\x12\x11\n\tpage_size\x18\x05 \x01(\x05\x12\x12\n\npage_token\x18\x06 \x01(\t\"\xe1\x01\n\nUsageTotal\x12\x31\n\x05group\x18\x01 \x03(\x0b\x32\".turngate.v1.UsageTotal.GroupEntry\x12\r\n\x05\x63\x61lls\x18\x02 \x01(\x03\x12!\n\x05usage\x18\x03 \x01(\x0b\x32\x12.turngate.v1.Usage\x12\x16\n\x0e\x63harged_micros\x18\x04 \x01(\x03\x12\x18\n\x0b\x63ost_micros\x18\x05 \x01(\x03H\x00\x88\x01\x01\x1a,\n\nGroupEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0e\n\x0c_cost_micros\"T\n\x10GetUsageResponse\x12\'\n\x06totals\x18\x01 \x03(\x0b\x32\x17.turngate.v1.UsageTotal\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"H\n\x0fSetLimitRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12!\n\x05limit\x18\x02 \x01(\x0b\x32\x12.turngate.v1.Limit\"5\n\x10SetLimitResponse\x12!\n\x05limit\x18\x01 \x01(\x0b\x32\x12.turngate.v1.Limit\"N\n\x11ListLimitsRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"Q\n\x12ListLimitsResponse\x12\"\n\x06limits\x18\x01 \x03(\x0b\x32\x12.turngate.v1.Limit\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\":\n\x12\x44\x65leteLimitRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x10\n\x08limit_id\x18\x02 \x01(\t\"\x15\n\x13\x44\x65leteLimitResponse2\xdf\x04\n\x0e\x42illingService\x12M\n\nGetAccount\x12\x1e.turngate.v1.GetAccountRequest\x1a\x1f.turngate.v1.GetAccountResponse\x12\x62\n\x11ListBillingEvents\x12%.turngate.v1.ListBillingEventsRequest\x1a&.turngate.v1.ListBillingEventsResponse\x12g\n\x12WatchBillingEvents\x12&.turngate.v1.WatchBillingEventsRequest\x1a\'.turngate.v1.WatchBillingEventsResponse0\x01\x12G\n\x08GetUsage\x12\x1c.turngate.v1.GetUsageRequest\x1a\x1d.turngate.v1.GetUsageResponse\x12G\n\x08SetLimit\x12\x1c.turngate.v1.SetLimitRequest\x1a\x1d.turngate.v1.SetLimitResponse\x12M\n\nListLimits\x12\x1e.turngate.v1.ListLimitsRequest\x1a\x1f.turngate.v1.ListLimitsResponse\x12P\n\x0b\x44\x65leteLimit\x12\x1f.turngate.v1.DeleteLimitRequest\x1a .turngate.v1.DeleteLimitResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!turngate/v1/billing_service.proto\x12\x0bturngate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turngate/v1/billing.proto\x1a\x19turngate/v1/content.proto\"\'\n\x11GetAccountRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\";\n\x12GetAccountResponse\x12%\n\x07\x61\x63\x63ount\x18\x01 \x01(\x0b\x32\x14.turngate.v1.Account\"N\n\x11ListGrantsRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"Q\n\x12ListGrantsResponse\x12\"\n\x06grants\x18\x01 \x03(\x0b\x32\x12.turngate.v1.Grant\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"8\n\x13GetStatementRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\r\n\x05month\x18\x02 \x01(\t\"A\n\x14GetStatementResponse\x12)\n\tstatement\x18\x01 \x01(\x0b\x32\x16.turngate.v1.Statement\"\x99\x01\n\tStatement\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\r\n\x05month\x18\x02 \x01(\t\x12\x1e\n\x16opening_balance_micros\x18\x03 \x01(\x03\x12)\n\x05lines\x18\x04 \x03(\x0b\x32\x1a.turngate.v1.StatementLine\x12\x1e\n\x16\x63losing_balance_micros\x18\x05 \x01(\x03\"Q\n\rStatementLine\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x03\x12\x15\n\ramount_micros\x18\x04 \x01(\x03\"Q\n\x18ListBillingEventsRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\"[\n\x19ListBillingEventsResponse\x12)\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x19.turngate.v1.BillingEvent\x12\x13\n\x0bnext_cursor\x18\x02 \x01(\t\"?\n\x19WatchBillingEventsRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"\\\n\x1aWatchBillingEventsResponse\x12)\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x19.turngate.v1.BillingEvent\x12\x13\n\x0bnext_cursor\x18\x02 \x01(\t\"\xbc\x01\n\x0fGetUsageRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12.\n\nstart_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08group_by\x18\x04 \x03(\t\x12\x11\n\tpage_size\x18\x05 \x01(\x05\x12\x12\n\npage_token\x18\x06 \x01(\t\"\xe1\x01\n\nUsageTotal\x12\x31\n\x05group\x18\x01 \x03(\x0b\x32\".turngate.v1.UsageTotal.GroupEntry\x12\r\n\x05\x63\x61lls\x18\x02 \x01(\x03\x12!\n\x05usage\x18\x03 \x01(\x0b\x32\x12.turngate.v1.Usage\x12\x16\n\x0e\x63harged_micros\x18\x04 \x01(\x03\x12\x18\n\x0b\x63ost_micros\x18\x05 \x01(\x03H\x00\x88\x01\x01\x1a,\n\nGroupEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0e\n\x0c_cost_micros\"T\n\x10GetUsageResponse\x12\'\n\x06totals\x18\x01 \x03(\x0b\x32\x17.turngate.v1.UsageTotal\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"H\n\x0fSetLimitRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12!\n\x05limit\x18\x02 \x01(\x0b\x32\x12.turngate.v1.Limit\"5\n\x10SetLimitResponse\x12!\n\x05limit\x18\x01 \x01(\x0b\x32\x12.turngate.v1.Limit\"N\n\x11ListLimitsRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"Q\n\x12ListLimitsResponse\x12\"\n\x06limits\x18\x01 \x03(\x0b\x32\x12.turngate.v1.Limit\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\":\n\x12\x44\x65leteLimitRequest\x12\x12\n\naccount_id\x18\x01 \x01(\t\x12\x10\n\x08limit_id\x18\x02 \x01(\t\"\x15\n\x13\x44\x65leteLimitResponse2\x83\x06\n\x0e\x42illingService\x12M\n\nGetAccount\x12\x1e.turngate.v1.GetAccountRequest\x1a\x1f.turngate.v1.GetAccountResponse\x12M\n\nListGrants\x12\x1e.turngate.v1.ListGrantsRequest\x1a\x1f.turngate.v1.ListGrantsResponse\x12S\n\x0cGetStatement\x12 .turngate.v1.GetStatementRequest\x1a!.turngate.v1.GetStatementResponse\x12\x62\n\x11ListBillingEvents\x12%.turngate.v1.ListBillingEventsRequest\x1a&.turngate.v1.ListBillingEventsResponse\x12g\n\x12WatchBillingEvents\x12&.turngate.v1.WatchBillingEventsRequest\x1a\'.turngate.v1.WatchBillingEventsResponse0\x01\x12G\n\x08GetUsage\x12\x1c.turngate.v1.GetUsageRequest\x1a\x1d.turngate.v1.GetUsageResponse\x12G\n\x08SetLimit\x12\x1c.turngate.v1.SetLimitRequest\x1a\x1d.turngate.v1.SetLimitResponse\x12M\n\nListLimits\x12\x1e.turngate.v1.ListLimitsRequest\x1a\x1f.turngate.v1.ListLimitsResponse\x12P\n\x0b\x44\x65leteLimit\x12\x1f.turngate.v1.DeleteLimitRequest\x1a .turngate.v1.DeleteLimitResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,34 +40,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETACCOUNTREQUEST']._serialized_end=176
   _globals['_GETACCOUNTRESPONSE']._serialized_start=178
   _globals['_GETACCOUNTRESPONSE']._serialized_end=237
-  _globals['_LISTBILLINGEVENTSREQUEST']._serialized_start=239
-  _globals['_LISTBILLINGEVENTSREQUEST']._serialized_end=320
-  _globals['_LISTBILLINGEVENTSRESPONSE']._serialized_start=322
-  _globals['_LISTBILLINGEVENTSRESPONSE']._serialized_end=413
-  _globals['_WATCHBILLINGEVENTSREQUEST']._serialized_start=415
-  _globals['_WATCHBILLINGEVENTSREQUEST']._serialized_end=478
-  _globals['_WATCHBILLINGEVENTSRESPONSE']._serialized_start=480
-  _globals['_WATCHBILLINGEVENTSRESPONSE']._serialized_end=572
-  _globals['_GETUSAGEREQUEST']._serialized_start=575
-  _globals['_GETUSAGEREQUEST']._serialized_end=763
-  _globals['_USAGETOTAL']._serialized_start=766
-  _globals['_USAGETOTAL']._serialized_end=991
-  _globals['_USAGETOTAL_GROUPENTRY']._serialized_start=931
-  _globals['_USAGETOTAL_GROUPENTRY']._serialized_end=975
-  _globals['_GETUSAGERESPONSE']._serialized_start=993
-  _globals['_GETUSAGERESPONSE']._serialized_end=1077
-  _globals['_SETLIMITREQUEST']._serialized_start=1079
-  _globals['_SETLIMITREQUEST']._serialized_end=1151
-  _globals['_SETLIMITRESPONSE']._serialized_start=1153
-  _globals['_SETLIMITRESPONSE']._serialized_end=1206
-  _globals['_LISTLIMITSREQUEST']._serialized_start=1208
-  _globals['_LISTLIMITSREQUEST']._serialized_end=1286
-  _globals['_LISTLIMITSRESPONSE']._serialized_start=1288
-  _globals['_LISTLIMITSRESPONSE']._serialized_end=1369
-  _globals['_DELETELIMITREQUEST']._serialized_start=1371
-  _globals['_DELETELIMITREQUEST']._serialized_end=1429
-  _globals['_DELETELIMITRESPONSE']._serialized_start=1431
-  _globals['_DELETELIMITRESPONSE']._serialized_end=1452
-  _globals['_BILLINGSERVICE']._serialized_start=1455
-  _globals['_BILLINGSERVICE']._serialized_end=2062
+  _globals['_LISTGRANTSREQUEST']._serialized_start=239
+  _globals['_LISTGRANTSREQUEST']._serialized_end=317
+  _globals['_LISTGRANTSRESPONSE']._serialized_start=319
+  _globals['_LISTGRANTSRESPONSE']._serialized_end=400
+  _globals['_GETSTATEMENTREQUEST']._serialized_start=402
+  _globals['_GETSTATEMENTREQUEST']._serialized_end=458
+  _globals['_GETSTATEMENTRESPONSE']._serialized_start=460
+  _globals['_GETSTATEMENTRESPONSE']._serialized_end=525
+  _globals['_STATEMENT']._serialized_start=528
+  _globals['_STATEMENT']._serialized_end=681
+  _globals['_STATEMENTLINE']._serialized_start=683
+  _globals['_STATEMENTLINE']._serialized_end=764
+  _globals['_LISTBILLINGEVENTSREQUEST']._serialized_start=766
+  _globals['_LISTBILLINGEVENTSREQUEST']._serialized_end=847
+  _globals['_LISTBILLINGEVENTSRESPONSE']._serialized_start=849
+  _globals['_LISTBILLINGEVENTSRESPONSE']._serialized_end=940
+  _globals['_WATCHBILLINGEVENTSREQUEST']._serialized_start=942
+  _globals['_WATCHBILLINGEVENTSREQUEST']._serialized_end=1005
+  _globals['_WATCHBILLINGEVENTSRESPONSE']._serialized_start=1007
+  _globals['_WATCHBILLINGEVENTSRESPONSE']._serialized_end=1099
+  _globals['_GETUSAGEREQUEST']._serialized_start=1102
+  _globals['_GETUSAGEREQUEST']._serialized_end=1290
+  _globals['_USAGETOTAL']._serialized_start=1293
+  _globals['_USAGETOTAL']._serialized_end=1518
+  _globals['_USAGETOTAL_GROUPENTRY']._serialized_start=1458
+  _globals['_USAGETOTAL_GROUPENTRY']._serialized_end=1502
+  _globals['_GETUSAGERESPONSE']._serialized_start=1520
+  _globals['_GETUSAGERESPONSE']._serialized_end=1604
+  _globals['_SETLIMITREQUEST']._serialized_start=1606
+  _globals['_SETLIMITREQUEST']._serialized_end=1678
+  _globals['_SETLIMITRESPONSE']._serialized_start=1680
+  _globals['_SETLIMITRESPONSE']._serialized_end=1733
+  _globals['_LISTLIMITSREQUEST']._serialized_start=1735
+  _globals['_LISTLIMITSREQUEST']._serialized_end=1813
+  _globals['_LISTLIMITSRESPONSE']._serialized_start=1815
+  _globals['_LISTLIMITSRESPONSE']._serialized_end=1896
+  _globals['_DELETELIMITREQUEST']._serialized_start=1898
+  _globals['_DELETELIMITREQUEST']._serialized_end=1956
+  _globals['_DELETELIMITRESPONSE']._serialized_start=1958
+  _globals['_DELETELIMITRESPONSE']._serialized_end=1979
+  _globals['_BILLINGSERVICE']._serialized_start=1982
+  _globals['_BILLINGSERVICE']._serialized_end=2753
 # @@protoc_insertion_point(module_scope)

@@ -40,6 +40,16 @@ class BillingServiceStub:
                 request_serializer=turngate_dot_v1_dot_billing__service__pb2.GetAccountRequest.SerializeToString,
                 response_deserializer=turngate_dot_v1_dot_billing__service__pb2.GetAccountResponse.FromString,
                 _registered_method=True)
+        self.ListGrants = channel.unary_unary(
+                '/turngate.v1.BillingService/ListGrants',
+                request_serializer=turngate_dot_v1_dot_billing__service__pb2.ListGrantsRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_billing__service__pb2.ListGrantsResponse.FromString,
+                _registered_method=True)
+        self.GetStatement = channel.unary_unary(
+                '/turngate.v1.BillingService/GetStatement',
+                request_serializer=turngate_dot_v1_dot_billing__service__pb2.GetStatementRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_billing__service__pb2.GetStatementResponse.FromString,
+                _registered_method=True)
         self.ListBillingEvents = channel.unary_unary(
                 '/turngate.v1.BillingService/ListBillingEvents',
                 request_serializer=turngate_dot_v1_dot_billing__service__pb2.ListBillingEventsRequest.SerializeToString,
@@ -78,6 +88,20 @@ class BillingServiceServicer:
 
     def GetAccount(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListGrants(self, request, context):
+        """Oldest first, with those that have been spent or have expired.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStatement(self, request, context):
+        """How the balance got from the start of a UTC month to its end, or to now.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -129,6 +153,16 @@ def add_BillingServiceServicer_to_server(servicer, server):
                     servicer.GetAccount,
                     request_deserializer=turngate_dot_v1_dot_billing__service__pb2.GetAccountRequest.FromString,
                     response_serializer=turngate_dot_v1_dot_billing__service__pb2.GetAccountResponse.SerializeToString,
+            ),
+            'ListGrants': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListGrants,
+                    request_deserializer=turngate_dot_v1_dot_billing__service__pb2.ListGrantsRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_billing__service__pb2.ListGrantsResponse.SerializeToString,
+            ),
+            'GetStatement': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStatement,
+                    request_deserializer=turngate_dot_v1_dot_billing__service__pb2.GetStatementRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_billing__service__pb2.GetStatementResponse.SerializeToString,
             ),
             'ListBillingEvents': grpc.unary_unary_rpc_method_handler(
                     servicer.ListBillingEvents,
@@ -189,6 +223,60 @@ class BillingService:
             '/turngate.v1.BillingService/GetAccount',
             turngate_dot_v1_dot_billing__service__pb2.GetAccountRequest.SerializeToString,
             turngate_dot_v1_dot_billing__service__pb2.GetAccountResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListGrants(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.BillingService/ListGrants',
+            turngate_dot_v1_dot_billing__service__pb2.ListGrantsRequest.SerializeToString,
+            turngate_dot_v1_dot_billing__service__pb2.ListGrantsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStatement(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.BillingService/GetStatement',
+            turngate_dot_v1_dot_billing__service__pb2.GetStatementRequest.SerializeToString,
+            turngate_dot_v1_dot_billing__service__pb2.GetStatementResponse.FromString,
             options,
             channel_credentials,
             insecure,

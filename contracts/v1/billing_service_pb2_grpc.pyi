@@ -34,6 +34,10 @@ class BillingServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> BillingServiceAsyncStub: ...
     GetAccount: _grpc.UnaryUnaryMultiCallable[_billing_service_pb2.GetAccountRequest, _billing_service_pb2.GetAccountResponse]
+    ListGrants: _grpc.UnaryUnaryMultiCallable[_billing_service_pb2.ListGrantsRequest, _billing_service_pb2.ListGrantsResponse]
+    """Oldest first, with those that have been spent or have expired."""
+    GetStatement: _grpc.UnaryUnaryMultiCallable[_billing_service_pb2.GetStatementRequest, _billing_service_pb2.GetStatementResponse]
+    """How the balance got from the start of a UTC month to its end, or to now."""
     ListBillingEvents: _grpc.UnaryUnaryMultiCallable[_billing_service_pb2.ListBillingEventsRequest, _billing_service_pb2.ListBillingEventsResponse]
     """Pages through the billing feed. Following `next_cursor` never skips or repeats an event."""
     WatchBillingEvents: _grpc.UnaryStreamMultiCallable[_billing_service_pb2.WatchBillingEventsRequest, _billing_service_pb2.WatchBillingEventsResponse]
@@ -51,6 +55,10 @@ class BillingServiceAsyncStub(BillingServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetAccount: _aio.UnaryUnaryMultiCallable[_billing_service_pb2.GetAccountRequest, _billing_service_pb2.GetAccountResponse]  # type: ignore[assignment]
+    ListGrants: _aio.UnaryUnaryMultiCallable[_billing_service_pb2.ListGrantsRequest, _billing_service_pb2.ListGrantsResponse]  # type: ignore[assignment]
+    """Oldest first, with those that have been spent or have expired."""
+    GetStatement: _aio.UnaryUnaryMultiCallable[_billing_service_pb2.GetStatementRequest, _billing_service_pb2.GetStatementResponse]  # type: ignore[assignment]
+    """How the balance got from the start of a UTC month to its end, or to now."""
     ListBillingEvents: _aio.UnaryUnaryMultiCallable[_billing_service_pb2.ListBillingEventsRequest, _billing_service_pb2.ListBillingEventsResponse]  # type: ignore[assignment]
     """Pages through the billing feed. Following `next_cursor` never skips or repeats an event."""
     WatchBillingEvents: _aio.UnaryStreamMultiCallable[_billing_service_pb2.WatchBillingEventsRequest, _billing_service_pb2.WatchBillingEventsResponse]  # type: ignore[assignment]
@@ -71,6 +79,22 @@ class BillingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _billing_service_pb2.GetAccountRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_billing_service_pb2.GetAccountResponse, _abc.Awaitable[_billing_service_pb2.GetAccountResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ListGrants(
+        self,
+        request: _billing_service_pb2.ListGrantsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_billing_service_pb2.ListGrantsResponse, _abc.Awaitable[_billing_service_pb2.ListGrantsResponse]]:
+        """Oldest first, with those that have been spent or have expired."""
+
+    @_abc_1.abstractmethod
+    def GetStatement(
+        self,
+        request: _billing_service_pb2.GetStatementRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_billing_service_pb2.GetStatementResponse, _abc.Awaitable[_billing_service_pb2.GetStatementResponse]]:
+        """How the balance got from the start of a UTC month to its end, or to now."""
 
     @_abc_1.abstractmethod
     def ListBillingEvents(

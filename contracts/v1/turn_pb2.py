@@ -23,34 +23,35 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from turngate.contracts.v1 import billing_pb2 as turngate_dot_v1_dot_billing__pb2
 from turngate.contracts.v1 import content_pb2 as turngate_dot_v1_dot_content__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16turngate/v1/turn.proto\x12\x0bturngate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turngate/v1/content.proto\";\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\tretryable\x18\x03 \x01(\x08\"\xe9\x04\n\x04Turn\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12%\n\x05state\x18\x03 \x01(\x0e\x32\x16.turngate.v1.TurnState\x12,\n\x0bwait_reason\x18\x04 \x01(\x0e\x32\x17.turngate.v1.WaitReason\x12,\n\x0bstop_reason\x18\x05 \x01(\x0e\x32\x17.turngate.v1.StopReason\x12%\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x14.turngate.v1.Failure\x12\x0e\n\x06output\x18\x07 \x01(\t\x12,\n\x0fpending_actions\x18\x08 \x03(\x0b\x32\x13.turngate.v1.Action\x12!\n\x05usage\x18\t \x01(\x0b\x32\x12.turngate.v1.Usage\x12\x16\n\x0e\x63harged_micros\x18\n \x01(\x03\x12\x1c\n\x14\x65xecution_generation\x18\x0b \x01(\x03\x12\x13\n\x0bworkflow_id\x18\x0c \x01(\t\x12/\n\x0b\x63reate_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0bwait_detail\x18\x0f \x01(\t\x12\x15\n\rcancel_reason\x18\x10 \x01(\t\x12\x0c\n\x04user\x18\x11 \x01(\t\x12\r\n\x05model\x18\x12 \x01(\t\x12\x16\n\x0eparent_turn_id\x18\x13 \x01(\t\x12\x14\n\x0croot_turn_id\x18\x14 \x01(\t\x12\x15\n\ragent_version\x18\x15 \x01(\x05\"\x9f\x03\n\x06\x41\x63tion\x12\n\n\x02id\x18\x01 \x01(\t\x12%\n\x04kind\x18\x02 \x01(\x0e\x32\x17.turngate.v1.ActionKind\x12#\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x15.turngate.v1.ToolCall\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07turn_id\x18\x05 \x01(\t\x12\x0e\n\x06prompt\x18\x06 \x01(\t\x12\x0f\n\x07\x63hoices\x18\x07 \x03(\t\x12\x10\n\x08\x63laimant\x18\x08 \x01(\t\x12\x35\n\x11\x63laim_expire_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\naccount_id\x18\n \x01(\t\x12\x12\n\nsession_id\x18\x0b \x01(\t\x12\x11\n\tworkspace\x18\x0c \x01(\t\x12\x0c\n\x04user\x18\r \x01(\t\x12\x16\n\x0ehas_other_user\x18\x0e \x01(\x08\x12\x17\n\x0f\x63redential_name\x18\x0f \x01(\t\x12\x17\n\x0f\x63redential_user\x18\x10 \x01(\t\",\n\x08\x41pproval\x12\x10\n\x08\x61pproved\x18\x01 \x01(\x08\x12\x0e\n\x06reason\x18\x02 \x01(\t*\xb9\x01\n\tTurnState\x12\x1a\n\x16TURN_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11TURN_STATE_QUEUED\x10\x01\x12\x16\n\x12TURN_STATE_RUNNING\x10\x02\x12\x16\n\x12TURN_STATE_WAITING\x10\x03\x12\x18\n\x14TURN_STATE_COMPLETED\x10\x04\x12\x15\n\x11TURN_STATE_FAILED\x10\x05\x12\x18\n\x14TURN_STATE_CANCELLED\x10\x06*\xd3\x01\n\nWaitReason\x12\x1b\n\x17WAIT_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12WAIT_REASON_ACTION\x10\x01\x12\x16\n\x12WAIT_REASON_BUDGET\x10\x02\x12\x18\n\x14WAIT_REASON_CAPACITY\x10\x03\x12\x15\n\x11WAIT_REASON_RETRY\x10\x04\x12\x18\n\x14WAIT_REASON_DELEGATE\x10\x05\x12\x15\n\x11WAIT_REASON_TIMER\x10\x06\x12\x16\n\x12WAIT_REASON_PAUSED\x10\x07*\xee\x01\n\nStopReason\x12\x1b\n\x17STOP_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14STOP_REASON_ANSWERED\x10\x01\x12\x1c\n\x18STOP_REASON_EMPTY_ANSWER\x10\x02\x12\x19\n\x15STOP_REASON_TRUNCATED\x10\x03\x12\x17\n\x13STOP_REASON_REFUSED\x10\x04\x12\x1a\n\x16STOP_REASON_STEP_LIMIT\x10\x05\x12\x1e\n\x1aSTOP_REASON_AWAITING_INPUT\x10\x06\x12\x1b\n\x17STOP_REASON_MAINTENANCE\x10\x07*r\n\x06IfBusy\x12\x17\n\x13IF_BUSY_UNSPECIFIED\x10\x00\x12\x11\n\rIF_BUSY_QUEUE\x10\x01\x12\x12\n\x0eIF_BUSY_REJECT\x10\x02\x12\x11\n\rIF_BUSY_STEER\x10\x03\x12\x15\n\x11IF_BUSY_INTERRUPT\x10\x04*z\n\rInputPriority\x12\x1e\n\x1aINPUT_PRIORITY_UNSPECIFIED\x10\x00\x12\x16\n\x12INPUT_PRIORITY_NOW\x10\x01\x12\x17\n\x13INPUT_PRIORITY_NEXT\x10\x02\x12\x18\n\x14INPUT_PRIORITY_LATER\x10\x03*\x96\x01\n\nActionKind\x12\x1b\n\x17\x41\x43TION_KIND_UNSPECIFIED\x10\x00\x12\x1b\n\x17\x41\x43TION_KIND_CALLER_TOOL\x10\x01\x12\x18\n\x14\x41\x43TION_KIND_APPROVAL\x10\x02\x12\x18\n\x14\x41\x43TION_KIND_QUESTION\x10\x03\x12\x1a\n\x16\x41\x43TION_KIND_CREDENTIAL\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16turngate/v1/turn.proto\x12\x0bturngate.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turngate/v1/billing.proto\x1a\x19turngate/v1/content.proto\"l\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\tretryable\x18\x03 \x01(\x08\x12/\n\tshortfall\x18\x04 \x01(\x0b\x32\x1c.turngate.v1.BudgetShortfall\"\xe9\x04\n\x04Turn\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12%\n\x05state\x18\x03 \x01(\x0e\x32\x16.turngate.v1.TurnState\x12,\n\x0bwait_reason\x18\x04 \x01(\x0e\x32\x17.turngate.v1.WaitReason\x12,\n\x0bstop_reason\x18\x05 \x01(\x0e\x32\x17.turngate.v1.StopReason\x12%\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x14.turngate.v1.Failure\x12\x0e\n\x06output\x18\x07 \x01(\t\x12,\n\x0fpending_actions\x18\x08 \x03(\x0b\x32\x13.turngate.v1.Action\x12!\n\x05usage\x18\t \x01(\x0b\x32\x12.turngate.v1.Usage\x12\x16\n\x0e\x63harged_micros\x18\n \x01(\x03\x12\x1c\n\x14\x65xecution_generation\x18\x0b \x01(\x03\x12\x13\n\x0bworkflow_id\x18\x0c \x01(\t\x12/\n\x0b\x63reate_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0bwait_detail\x18\x0f \x01(\t\x12\x15\n\rcancel_reason\x18\x10 \x01(\t\x12\x0c\n\x04user\x18\x11 \x01(\t\x12\r\n\x05model\x18\x12 \x01(\t\x12\x16\n\x0eparent_turn_id\x18\x13 \x01(\t\x12\x14\n\x0croot_turn_id\x18\x14 \x01(\t\x12\x15\n\ragent_version\x18\x15 \x01(\x05\"\x9f\x03\n\x06\x41\x63tion\x12\n\n\x02id\x18\x01 \x01(\t\x12%\n\x04kind\x18\x02 \x01(\x0e\x32\x17.turngate.v1.ActionKind\x12#\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x15.turngate.v1.ToolCall\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07turn_id\x18\x05 \x01(\t\x12\x0e\n\x06prompt\x18\x06 \x01(\t\x12\x0f\n\x07\x63hoices\x18\x07 \x03(\t\x12\x10\n\x08\x63laimant\x18\x08 \x01(\t\x12\x35\n\x11\x63laim_expire_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\naccount_id\x18\n \x01(\t\x12\x12\n\nsession_id\x18\x0b \x01(\t\x12\x11\n\tworkspace\x18\x0c \x01(\t\x12\x0c\n\x04user\x18\r \x01(\t\x12\x16\n\x0ehas_other_user\x18\x0e \x01(\x08\x12\x17\n\x0f\x63redential_name\x18\x0f \x01(\t\x12\x17\n\x0f\x63redential_user\x18\x10 \x01(\t\",\n\x08\x41pproval\x12\x10\n\x08\x61pproved\x18\x01 \x01(\x08\x12\x0e\n\x06reason\x18\x02 \x01(\t*\xb9\x01\n\tTurnState\x12\x1a\n\x16TURN_STATE_UNSPECIFIED\x10\x00\x12\x15\n\x11TURN_STATE_QUEUED\x10\x01\x12\x16\n\x12TURN_STATE_RUNNING\x10\x02\x12\x16\n\x12TURN_STATE_WAITING\x10\x03\x12\x18\n\x14TURN_STATE_COMPLETED\x10\x04\x12\x15\n\x11TURN_STATE_FAILED\x10\x05\x12\x18\n\x14TURN_STATE_CANCELLED\x10\x06*\xd3\x01\n\nWaitReason\x12\x1b\n\x17WAIT_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12WAIT_REASON_ACTION\x10\x01\x12\x16\n\x12WAIT_REASON_BUDGET\x10\x02\x12\x18\n\x14WAIT_REASON_CAPACITY\x10\x03\x12\x15\n\x11WAIT_REASON_RETRY\x10\x04\x12\x18\n\x14WAIT_REASON_DELEGATE\x10\x05\x12\x15\n\x11WAIT_REASON_TIMER\x10\x06\x12\x16\n\x12WAIT_REASON_PAUSED\x10\x07*\xee\x01\n\nStopReason\x12\x1b\n\x17STOP_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14STOP_REASON_ANSWERED\x10\x01\x12\x1c\n\x18STOP_REASON_EMPTY_ANSWER\x10\x02\x12\x19\n\x15STOP_REASON_TRUNCATED\x10\x03\x12\x17\n\x13STOP_REASON_REFUSED\x10\x04\x12\x1a\n\x16STOP_REASON_STEP_LIMIT\x10\x05\x12\x1e\n\x1aSTOP_REASON_AWAITING_INPUT\x10\x06\x12\x1b\n\x17STOP_REASON_MAINTENANCE\x10\x07*r\n\x06IfBusy\x12\x17\n\x13IF_BUSY_UNSPECIFIED\x10\x00\x12\x11\n\rIF_BUSY_QUEUE\x10\x01\x12\x12\n\x0eIF_BUSY_REJECT\x10\x02\x12\x11\n\rIF_BUSY_STEER\x10\x03\x12\x15\n\x11IF_BUSY_INTERRUPT\x10\x04*z\n\rInputPriority\x12\x1e\n\x1aINPUT_PRIORITY_UNSPECIFIED\x10\x00\x12\x16\n\x12INPUT_PRIORITY_NOW\x10\x01\x12\x17\n\x13INPUT_PRIORITY_NEXT\x10\x02\x12\x18\n\x14INPUT_PRIORITY_LATER\x10\x03*\x96\x01\n\nActionKind\x12\x1b\n\x17\x41\x43TION_KIND_UNSPECIFIED\x10\x00\x12\x1b\n\x17\x41\x43TION_KIND_CALLER_TOOL\x10\x01\x12\x18\n\x14\x41\x43TION_KIND_APPROVAL\x10\x02\x12\x18\n\x14\x41\x43TION_KIND_QUESTION\x10\x03\x12\x1a\n\x16\x41\x43TION_KIND_CREDENTIAL\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'turngate.contracts.v1.turn_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TURNSTATE']._serialized_start=1245
-  _globals['_TURNSTATE']._serialized_end=1430
-  _globals['_WAITREASON']._serialized_start=1433
-  _globals['_WAITREASON']._serialized_end=1644
-  _globals['_STOPREASON']._serialized_start=1647
-  _globals['_STOPREASON']._serialized_end=1885
-  _globals['_IFBUSY']._serialized_start=1887
-  _globals['_IFBUSY']._serialized_end=2001
-  _globals['_INPUTPRIORITY']._serialized_start=2003
-  _globals['_INPUTPRIORITY']._serialized_end=2125
-  _globals['_ACTIONKIND']._serialized_start=2128
-  _globals['_ACTIONKIND']._serialized_end=2278
-  _globals['_FAILURE']._serialized_start=99
-  _globals['_FAILURE']._serialized_end=158
-  _globals['_TURN']._serialized_start=161
-  _globals['_TURN']._serialized_end=778
-  _globals['_ACTION']._serialized_start=781
-  _globals['_ACTION']._serialized_end=1196
-  _globals['_APPROVAL']._serialized_start=1198
-  _globals['_APPROVAL']._serialized_end=1242
+  _globals['_TURNSTATE']._serialized_start=1321
+  _globals['_TURNSTATE']._serialized_end=1506
+  _globals['_WAITREASON']._serialized_start=1509
+  _globals['_WAITREASON']._serialized_end=1720
+  _globals['_STOPREASON']._serialized_start=1723
+  _globals['_STOPREASON']._serialized_end=1961
+  _globals['_IFBUSY']._serialized_start=1963
+  _globals['_IFBUSY']._serialized_end=2077
+  _globals['_INPUTPRIORITY']._serialized_start=2079
+  _globals['_INPUTPRIORITY']._serialized_end=2201
+  _globals['_ACTIONKIND']._serialized_start=2204
+  _globals['_ACTIONKIND']._serialized_end=2354
+  _globals['_FAILURE']._serialized_start=126
+  _globals['_FAILURE']._serialized_end=234
+  _globals['_TURN']._serialized_start=237
+  _globals['_TURN']._serialized_end=854
+  _globals['_ACTION']._serialized_start=857
+  _globals['_ACTION']._serialized_end=1272
+  _globals['_APPROVAL']._serialized_start=1274
+  _globals['_APPROVAL']._serialized_end=1318
 # @@protoc_insertion_point(module_scope)

@@ -513,6 +513,7 @@ class StartTurnRequest(_message.Message):
     OUTPUT_SCHEMA_JSON_FIELD_NUMBER: _builtins.int
     MAX_COST_MICROS_FIELD_NUMBER: _builtins.int
     TOOL_CHOICE_FIELD_NUMBER: _builtins.int
+    FAIL_IF_OVER_BUDGET_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     request_id: _builtins.str
     """Idempotency key, per account and RPC, kept as long as what it made. A repeat returns the first result;
@@ -529,6 +530,10 @@ class StartTurnRequest(_message.Message):
     """A cost ceiling on the turn and its delegates. SetLimit changes it. Not with IF_BUSY_STEER."""
     tool_choice: _builtins.str
     """For the turn's first step: `auto` (the default), `none`, `required` or a tool's name. Not with IF_BUSY_STEER."""
+    fail_if_over_budget: _builtins.bool
+    """Where the turn would wait for more credit or a new period, it fails as `budget_exhausted`. It still
+    waits for other calls' holds. Not with IF_BUSY_STEER.
+    """
     @_builtins.property
     def input(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Part]: ...
     def __init__(
@@ -543,10 +548,11 @@ class StartTurnRequest(_message.Message):
         output_schema_json: _builtins.str = ...,
         max_cost_micros: _builtins.int | None = ...,
         tool_choice: _builtins.str = ...,
+        fail_if_over_budget: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_cost_micros", b"_max_cost_micros", "max_cost_micros", b"max_cost_micros"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_cost_micros", b"_max_cost_micros", "if_busy", b"if_busy", "input", b"input", "max_cost_micros", b"max_cost_micros", "output_schema_json", b"output_schema_json", "priority", b"priority", "request_id", b"request_id", "session_id", b"session_id", "tool_choice", b"tool_choice", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_cost_micros", b"_max_cost_micros", "fail_if_over_budget", b"fail_if_over_budget", "if_busy", b"if_busy", "input", b"input", "max_cost_micros", b"max_cost_micros", "output_schema_json", b"output_schema_json", "priority", b"priority", "request_id", b"request_id", "session_id", b"session_id", "tool_choice", b"tool_choice", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_cost_micros: _TypeAlias = _typing.Literal["max_cost_micros"]  # noqa: Y015
     _WhichOneofArgType__max_cost_micros: _TypeAlias = _typing.Literal["_max_cost_micros", b"_max_cost_micros"]  # noqa: Y015

@@ -1,23 +1,22 @@
 """Accounts: their terms, their access and their funds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 
 import asyncpg
 import sqlalchemy as sa
 
 from ...contracts import pb
-from ...contracts.errors import AlreadyExists, NotFound, WrongState
+from ...contracts.errors import AlreadyExists, NotFound
 from ...rules.access import Access
 from ...rules.funds import Funds
 from ...rules.pricing import plain
 from .. import statements
-from ..database import Database
 from ..pool import Connection, Reader
-from ..schema import account_access, accounts
+from ..schema import account_access, account_credit, accounts
 from ..statements import Statement, Write
 
-_a = accounts.c
+_a, _c = accounts.c, account_credit.c
 # The fields of `AccountTerms` that are columns.
 _TERMS = (
     "credit_line_micros",
@@ -28,8 +27,11 @@ _TERMS = (
 )
 _ACCOUNTS = sa.select(
     *_a["id", "balance_micros", "held_micros", "artifact_bytes", *_TERMS],
+    *_c["plan", "has_own_markup", "anniversary", "renew_time", "expiring_micros"],
     *account_access.c["models", "tools"],
-).outerjoin(account_access, account_access.c.account_id == _a.id)
+).select_from(
+    accounts.join(account_credit).outerjoin(account_access, account_access.c.account_id == _a.id)
+)
 _FIND = Statement(_ACCOUNTS.where(_a.id == sa.bindparam("id")))
 _LIST = Statement(
     _ACCOUNTS.where(_a.id > sa.bindparam("after")).order_by(_a.id).limit(sa.bindparam("count"))
@@ -38,7 +40,10 @@ _LIST = Statement(
 
 def _message(row: asyncpg.Record) -> pb.Account:
     terms = {name: row[name] for name in _TERMS}
-    terms["markup_percent"] = plain(row["markup_percent"])
+    has_markup = row["markup_percent"] or row["has_own_markup"] or not row["plan"]
+    terms["markup_percent"] = plain(row["markup_percent"]) if has_markup else None
+    if row["plan"]:
+        terms |= {"plan": row["plan"], "anniversary": row["anniversary"]}
     if row["models"] or row["tools"]:
         terms["access"] = pb.Access(models=row["models"], tools=row["tools"])
     return pb.Account(
@@ -47,6 +52,8 @@ def _message(row: asyncpg.Record) -> pb.Account:
         held_micros=row["held_micros"],
         artifact_bytes=row["artifact_bytes"],
         terms=pb.AccountTerms(**terms),
+        renew_time=row["renew_time"] if row["plan"] else None,
+        expiring_micros=row["expiring_micros"],
     )
 
 
@@ -61,34 +68,28 @@ async def list_accounts(reader: Reader, after: str, count: int) -> list[pb.Accou
 
 
 async def read_access(reader: Reader, account_id: str) -> Access:
-    query = "SELECT models, tools FROM account_access WHERE account_id = $1"
-    row = await reader.fetchrow(query, account_id)
-    return Access(tuple(row["models"]), tuple(row["tools"])) if row else Access()
+    query = "SELECT models, tools FROM account_terms WHERE account_id = $1"
+    [row] = await reader.fetch(query, account_id)
+    return Access(tuple(row["models"]), tuple(row["tools"]))
 
 
-async def put_account(
-    database: Database, account_id: str, terms: Mapping[str, object], *, is_new: bool
-) -> pb.Account:
-    """Terms that are not given stay as they are."""
+async def create_account(reader: Reader, account_id: str) -> None:
     try:
-        async with database.begin() as connection:
-            if is_new:
-                await connection.execute("INSERT INTO accounts (id) VALUES ($1)", account_id)
-            if columns := {name: terms[name] for name in _TERMS if name in terms}:
-                update = sa.update(accounts).where(_a.id == account_id).values(columns)
-                await connection.execute(*Statement(update)())
-            if isinstance(access := terms.get("access"), Access):
-                await connection.execute(
-                    """INSERT INTO account_access (account_id, models, tools)
-                       SELECT id, $2, $3 FROM accounts WHERE id = $1
-                       ON CONFLICT (account_id) DO UPDATE SET models = $2, tools = $3""",
-                    *(account_id, access.models, access.tools),
-                )
-            return await get_account(connection, account_id)
+        await reader.execute("INSERT INTO accounts (id) VALUES ($1)", account_id)
     except asyncpg.UniqueViolationError:
         raise AlreadyExists(f"account {account_id!r} already exists") from None
-    except asyncpg.CheckViolationError:
-        raise WrongState("the account owes or holds more than that credit line") from None
+
+
+def set_terms(account_id: str, terms: Mapping[str, object]) -> Iterator[Write]:
+    """Terms that are not given stay as they are. A markup of None goes back to the plan's."""
+    key = {"account_id": account_id}
+    if columns := {name: terms[name] or 0 for name in _TERMS if name in terms}:
+        yield statements.update(accounts, account_id, **columns)
+    if "markup_percent" in terms:
+        is_own = terms["markup_percent"] is not None
+        yield statements.upsert(account_credit, key, has_own_markup=is_own)
+    if isinstance(access := terms.get("access"), Access):
+        yield statements.upsert(account_access, key, models=access.models, tools=access.tools)
 
 
 FUNDS = [
@@ -98,10 +99,16 @@ FUNDS = [
     *_a["credit_line_micros", "low_balance_micros", "max_concurrent_calls"],
     (_a.contended_until > sa.func.now()).label("is_contended"),
     (_a.limits_version > 0).label("has_limits"),
+    *_c["first_grant_id", "floor_micros", "expiring_micros", "due_time"],
+    _a.last_sequence,
 ]
-_LOCK_FUNDS = Statement(
-    sa.select(*FUNDS).where(_a.id == sa.bindparam("id")).with_for_update(key_share=True)
+# Only a row that is locked is read again after a wait, so both must be.
+ACCOUNT_ROWS = (
+    sa.select()
+    .where(_a.id == sa.bindparam("account_id"), _c.account_id == _a.id)
+    .with_for_update(key_share=True, of=[accounts, account_credit])
 )
+_LOCK_FUNDS = Statement(ACCOUNT_ROWS.add_columns(*FUNDS))
 
 
 def load_funds(row: asyncpg.Record) -> Funds:
@@ -109,8 +116,8 @@ def load_funds(row: asyncpg.Record) -> Funds:
 
 
 async def lock_funds(connection: Connection, account_id: str) -> Funds:
-    """The account's row is the lock on its balance, its holds, its limits and its ledger."""
-    if row := await connection.fetchrow(*_LOCK_FUNDS(id=account_id)):
+    """The account's row is the lock on its balance, its grants, its holds, its limits and its ledger."""
+    if row := await connection.fetchrow(*_LOCK_FUNDS(account_id=account_id)):
         return load_funds(row)
     raise NotFound("account", account_id)
 
@@ -121,13 +128,13 @@ def change(**values: object) -> sa.Update:
 
 _HOLD = change(
     held_micros=_a.held_micros + sa.bindparam("micros"),
-    open_calls=_a.open_calls + 1,
+    open_calls=_a.open_calls + sa.bindparam("calls"),
     last_admit_time=sa.func.clock_timestamp(),
 )
 
 
-def hold(account_id: str, micros: int) -> Write:
-    return Write(_HOLD, account_id=account_id, micros=micros)
+def hold(account_id: str, micros: int, calls: int) -> Write:
+    return Write(_HOLD, account_id=account_id, micros=micros, calls=calls)
 
 
 def mark_contended(account_id: str, until: datetime) -> Write:

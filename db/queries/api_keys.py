@@ -23,6 +23,10 @@ SCOPES = ("turns", "billing")
 TOKEN_PREFIX = "tgs_"
 # Recording every use would make each request a write.
 _IS_USE_UNRECORDED = "coalesce(last_used_time < now() - interval '1 minute', true)"
+_NEXT_CREDIT_TIME = """least(
+    (SELECT min(effective_time) FROM grants WHERE account_id = k.account_id AND state = 'scheduled'),
+    (SELECT renew_time FROM account_credit c JOIN plans p ON p.name = c.plan
+        WHERE account_id = k.account_id AND monthly_credit_micros > 0))"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +45,13 @@ class Tenant:
     scopes: tuple[str, ...]
     access: Access
     markup_percent: Decimal
-    has_funds: bool
+    # A turngate.v1.Plan, or nothing.
+    plan: bytes
+    # What it could spend if no call were in flight, which is out of date if a grant is due to change.
+    room_micros: int
+    is_credit_due: bool
+    # When a grant next takes effect or its plan renews. It is looked up only if there is no room.
+    next_credit_time: datetime | None
     # The providers for which it has keys of its own.
     own_providers: tuple[str, ...]
     # If the request came with a token that the key made, and not with the key itself.
@@ -49,7 +59,8 @@ class Tenant:
 
     @property
     def payer(self) -> Payer:
-        return Payer(self.markup_percent, self.own_providers)
+        payer = Payer(self.markup_percent, self.own_providers)
+        return payer.on_plan(pb.Plan.FromString(self.plan)) if self.plan else payer
 
 
 def _hash(secret: str) -> bytes:
@@ -124,11 +135,11 @@ async def authenticate(reader: Reader, secret: str) -> Tenant | None:
 
 async def _tenant(reader: Reader, column: str, value: object) -> Tenant | None:
     row = await reader.fetchrow(
-        f"""SELECT k.id, k.account_id, scopes, models, tools, markup_percent,
-                balance_micros + credit_line_micros > 0 AS has_funds, {OWN_PROVIDERS} AS own_providers,
+        f"""SELECT k.id, k.account_id, scopes, models, tools, markup_percent, plan, room_micros,
+                coalesce(due_time <= now(), false) AS is_credit_due, {OWN_PROVIDERS} AS own_providers,
+                CASE WHEN room_micros <= 0 THEN {_NEXT_CREDIT_TIME} END AS next_credit_time,
                 {_IS_USE_UNRECORDED} AS is_use_unrecorded
-            FROM api_keys k JOIN accounts a ON a.id = k.account_id
-            LEFT JOIN account_access USING (account_id)
+            FROM api_keys k JOIN account_terms USING (account_id)
             WHERE {column} = $1 AND revoke_time IS NULL
             AND coalesce(expire_time > now(), true)""",
         value,
@@ -142,8 +153,11 @@ async def _tenant(reader: Reader, column: str, value: object) -> Tenant | None:
         account_id=row["account_id"],
         key_id=row["id"],
         scopes=tuple(row["scopes"]),
-        access=Access(tuple(row["models"] or ()), tuple(row["tools"] or ())),
+        access=Access(tuple(row["models"]), tuple(row["tools"])),
         markup_percent=row["markup_percent"],
-        has_funds=row["has_funds"],
+        plan=row["plan"] or b"",
+        room_micros=row["room_micros"],
+        is_credit_due=row["is_credit_due"],
+        next_credit_time=row["next_credit_time"],
         own_providers=tuple(row["own_providers"]),
     )

@@ -45,7 +45,7 @@ _SLOT = "(account_id, user_name, name) = ($1, $2, $3)"
 _AS_IT_WAS_READ = f"{_SLOT} AND (id, version) = ($4, $5)"
 # Of an account's row `a`.
 OWN_PROVIDERS = """ARRAY(SELECT name FROM credentials
-    WHERE account_id = a.id AND user_name = '' AND kind = 'provider_key')"""
+    WHERE account_id = k.account_id AND user_name = '' AND kind = 'provider_key')"""
 
 
 def _load(row: Record) -> CredentialRow:

@@ -3,6 +3,7 @@
 import sqlalchemy as sa
 
 from ...contracts import pb
+from ...rules.funds import Released
 from ..pool import Reader
 from ..schema import accounts, ledger
 from ..statements import Write, insert_into, written
@@ -35,9 +36,9 @@ _APPEND = insert_into(
 
 
 def append(
-    account_id: str, event_id: str, event: pb.BillingEvent, amount_micros: int, hold: int | None
+    account_id: str, event_id: str, event: pb.BillingEvent, amount_micros: int, released: Released
 ) -> Write:
-    """Add an event, move the balance by the amount, and release a call's hold if one is given."""
+    """Add an event, move the balance by the amount, and release what a call has held."""
     kind = str(event.WhichOneof("kind"))
     totals: dict[str, object] = dict.fromkeys(_FOR_TOTALS)
     if event.HasField("usage_recorded"):
@@ -58,8 +59,8 @@ def append(
         amount_micros=amount_micros,
         body=event.SerializeToString(),
         model_call_id=getattr(getattr(event, kind), "model_call_id", None),
-        released_micros=hold or 0,
-        released_calls=int(hold is not None),
+        released_micros=released.micros,
+        released_calls=released.calls,
         **totals,
     )
 
@@ -73,12 +74,14 @@ async def last_kind(reader: Reader, account_id: str) -> str | None:
     return kind
 
 
-async def refundable(reader: Reader, account_id: str, call_id: str) -> int | None:
-    """What a call was charged, less its refunds. None if the account has no record of it."""
-    left: int | None = await reader.fetchval(
-        """SELECT -amount_micros - (SELECT coalesce(sum(amount_micros), 0)::bigint FROM ledger
-               WHERE model_call_id = $2 AND kind = 'charge_refunded')
-           FROM ledger WHERE model_call_id = $2 AND kind = 'usage_recorded' AND account_id = $1""",
+async def charge_and_refunds(
+    reader: Reader, account_id: str, call_id: str
+) -> list[pb.BillingEvent]:
+    """A call's usage record, and then its refunds. Empty if the account has no record of it."""
+    # The concatenation keeps Postgres from reading through the whole account's ledger.
+    rows = await reader.fetch(
+        """SELECT body FROM ledger WHERE model_call_id = $2 AND account_id || '' = $1
+           AND (kind = 'usage_recorded' OR kind = 'charge_refunded') ORDER BY sequence""",
         *(account_id, call_id),
     )
-    return left
+    return [pb.BillingEvent.FromString(row[0]) for row in rows]

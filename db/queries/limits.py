@@ -22,6 +22,8 @@ KEY = ("scope", "subject", "meter", "period", "set_by_admin")
 @dataclass(frozen=True, slots=True)
 class Limit:
     id: str
+    # The plan that it comes from, if any.
+    plan: str
     scope: str
     # Whose use this is. For a limit on each user, read for one of them, it is that user.
     subject: str
@@ -38,13 +40,14 @@ class Limit:
 
 # $1 is the account and $2 the day.
 _WITH_USE = f"""
-    SELECT l.id, l.scope, l.subject, l.subject = '{EACH}' AS is_for_each, l.meter, l.period,
+    SELECT l.id, l.plan, l.scope, l.subject, l.subject = '{EACH}' AS is_for_each, l.meter, l.period,
         period_start, l.set_by_admin, l.amount, used, held
     FROM {{limits}} l, limit_use($1, $2, l.scope, l.subject, l.meter, l.period)
     WHERE l.account_id = $1"""
-_ALL = _WITH_USE.format(limits="limits")
+_ALL = _WITH_USE.format(limits="account_limits")
 _ONCE_PUT = _WITH_USE.format(
-    limits=f"""(SELECT account_id, {", ".join(KEY)}, coalesce(id, $8) AS id, $9::bigint AS amount
+    limits=f"""(SELECT account_id, {", ".join(KEY)}, coalesce(id, $8) AS id, '' AS plan,
+            $9::bigint AS amount
         FROM (VALUES ($1::text, $3::text, $4::text, $5::text, $6::text, $7::boolean))
             AS given (account_id, {", ".join(KEY)})
         LEFT JOIN limits USING (account_id, {", ".join(KEY)}))"""
@@ -110,36 +113,50 @@ async def root_of(reader: Reader, account_id: str, scope: str, subject: str) -> 
     return root_id
 
 
-async def is_set_by_admin(reader: Reader, account_id: str, limit_id: str) -> bool | None:
-    """None if the account has no such limit."""
-    query = "SELECT set_by_admin FROM limits WHERE id = $1 AND account_id = $2"
-    found: bool | None = await reader.fetchval(query, limit_id, account_id)
-    return found
+async def set_by(reader: Reader, account_id: str, limit_id: str) -> tuple[bool, str] | None:
+    """Whether the admin key set it, and in which plan. None if the account has no such limit."""
+    query = "SELECT set_by_admin, plan FROM account_limits WHERE id = $1 AND account_id = $2"
+    row = await reader.fetchrow(query, limit_id, account_id)
+    return (row["set_by_admin"], row["plan"]) if row else None
 
 
 _RAISE_VERSION = change(limits_version=accounts.c.limits_version + 1)
 
 
-def put(limit_id: str, account_id: str, amount: int, **key: object) -> tuple[Write, Write]:
-    upsert = statements.upsert(
-        limits, {"account_id": account_id, **key}, id=limit_id, amount=amount
-    )
-    return Write(_RAISE_VERSION, account_id=account_id), upsert
+def expect_limits(account_id: str) -> Write:
+    """Admission looks for no limits of an account until it has been told this."""
+    return Write(_RAISE_VERSION, account_id=account_id)
+
+
+def put(limit_id: str, owner: str, amount: int, **key: object) -> Write:
+    return statements.upsert(limits, {"account_id": owner, **key}, id=limit_id, amount=amount)
 
 
 def delete(**key: object) -> Write:
     return statements.delete(limits, **key)
 
 
-async def last_reached(reader: Reader, limit_id: str, subject: str) -> tuple[date, int] | None:
-    """The start of the period, and the limit's amount, when it last stopped the subject's turn."""
-    query = "SELECT period_start, amount FROM limits_reached WHERE (limit_id, subject) = ($1, $2)"
-    row = await reader.fetchrow(query, limit_id, subject)
+def _whose(account_id: str, limit: Limit) -> str:
+    """A plan's limit is reached in each account separately."""
+    return f"{account_id} {limit.subject}" if limit.plan else limit.subject
+
+
+async def last_reached(reader: Reader, account_id: str, limit: Limit) -> tuple[date, int] | None:
+    """The start of the period, and the limit's amount, when it last stopped the subject's turn.
+
+    A plan can lose a limit at any time. This gives None if it has, and otherwise locks the limit.
+    """
+    row = await reader.fetchrow(
+        """SELECT period_start, r.amount FROM limits l
+           LEFT JOIN limits_reached r ON (r.limit_id, r.subject) = (l.id, $2)
+           WHERE l.id = $1 FOR KEY SHARE OF l""",
+        *(limit.id, _whose(account_id, limit)),
+    )
     return (row["period_start"], row["amount"]) if row else None
 
 
-def mark_reached(limit: Limit) -> Write:
-    key = {"limit_id": limit.id, "subject": limit.subject}
+def mark_reached(account_id: str, limit: Limit) -> Write:
+    key = {"limit_id": limit.id, "subject": _whose(account_id, limit)}
     return statements.upsert(
         limits_reached, key, period_start=limit.period_start, amount=limit.amount
     )

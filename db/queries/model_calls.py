@@ -1,4 +1,4 @@
-"""Model calls. Each is a hold on its account from its admission until it is settled."""
+"""Calls to models and to priced tools. Each is a hold on its account until it is settled."""
 
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
@@ -28,6 +28,15 @@ class CallTerms:
     service_tier: str
     takes_provider_slot: bool
     has_customer_key: bool = False
+    # For the usage record.
+    agent: str = ""
+    tool: str = ""
+    tool_call_id: str = ""
+
+    @property
+    def slots(self) -> int:
+        """Of the account's concurrent calls. A tool can take days, and so takes none."""
+        return int(self.purpose != "tool")
 
 
 class ModelCall(NamedTuple):
@@ -41,6 +50,7 @@ class ModelCall(NamedTuple):
     user_name: str
     generation: int
     worker_id: str | None
+    # Empty for a tool.
     provider: str
     terms: CallTerms
     shown: PromptRecord
@@ -96,11 +106,14 @@ async def open_in_tree(reader: Reader, account_id: str, root_session_id: str) ->
 
 
 async def lapsed(reader: Reader, lease: timedelta) -> list[tuple[str, str]]:
-    """Open calls, with their turns, that are past their deadline or whose worker is long gone."""
+    """Open model calls, with their turns, that are past their deadline or whose worker is long gone.
+
+    A tool's hold belongs to its turn, and not to a worker.
+    """
     rows = await reader.fetch(
         """SELECT c.id, c.turn_id FROM model_calls c LEFT JOIN workers w ON w.id = c.worker_id
-           WHERE settle_time IS NULL AND (expire_time < now() OR now() - $1::interval
-               > greatest(w.seen_time, admit_time, pg_postmaster_start_time()))
+           WHERE settle_time IS NULL AND provider <> '' AND (expire_time < now()
+               OR now() - $1::interval > greatest(w.seen_time, admit_time, pg_postmaster_start_time()))
            LIMIT 200""",
         lease,
     )

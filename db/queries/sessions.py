@@ -29,7 +29,11 @@ _stored = (
 # A delegate's session has no details.
 WITH_AGENT = sessions.outerjoin(session_details).outerjoin(_stored, sa.true())
 AGENT_BODY = sa.func.coalesce(_stored.c.body, _s.agent)
-AGENT = (AGENT_BODY.label("agent"), sa.func.coalesce(_stored.c.version, 0).label("version"))
+AGENT = (
+    AGENT_BODY.label("agent"),
+    sa.func.coalesce(_d.agent_name, "").label("name"),
+    sa.func.coalesce(_stored.c.version, 0).label("version"),
+)
 _READ_AGENT = Statement(
     sa.select(*AGENT).select_from(WITH_AGENT).where(_s.id == sa.bindparam("id"))
 )
@@ -81,6 +85,7 @@ async def get_session(reader: Reader, account_id: str, session_id: str) -> pb.Se
 class SessionAgent(NamedTuple):
     agent: bytes
     # Of the stored agent, if it is one.
+    name: str
     version: int
 
 

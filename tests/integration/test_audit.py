@@ -9,6 +9,14 @@ from turngate.testing import Call, Reply
 LAST_EVENT = "(SELECT max(sequence) FROM events)"
 PLANTS = [
     ("balance", "UPDATE accounts SET balance_micros = balance_micros + 1"),
+    ("grants", "UPDATE grants SET remaining_micros = remaining_micros - 1"),
+    ("grants", "UPDATE account_credit SET floor_micros = 1"),
+    (
+        "renewals",
+        "INSERT INTO grants SELECT n, 'acme', 'plan', '', 1, 0, 0, 'spent', now(), now()"
+        " FROM generate_series(1, 2) AS n",
+    ),
+    ("tool holds", "UPDATE model_calls SET settle_time = NULL, provider = ''"),
     ("holds", "UPDATE accounts SET held_micros = 1"),
     ("usage records", "UPDATE model_calls SET settle_time = NULL"),
     ("usage records", "DELETE FROM model_calls"),

@@ -15,7 +15,7 @@ from standardwebhooks import Webhook
 from support.deployment import DOLLAR, uncommitted
 from support.receiver import SECRET, Receiver
 from support.waiting import refused, until
-from turngate.billing import ledger
+from turngate.billing import credit
 from turngate.client import pb
 from turngate.testing import Call, Reply, Tokens
 
@@ -87,7 +87,7 @@ async def test_the_feed_never_skips_a_late_commit(app):
     await app.new_account("other", 0)
     watch = app.admin.watch_billing()
     first = await anext(watch)
-    async with uncommitted(app.node.database, lambda draft: ledger.grant(draft, "acme", 1, "")):
+    async with uncommitted(app.node.database, lambda draft: credit.grant(draft, "acme", 1, "")):
         await app.grant(2, "other")
         early = await app.as_admin("ListBillingEvents", cursor=first.next_cursor)
         assert early.events == (await anext(watch)).events

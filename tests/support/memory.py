@@ -20,6 +20,7 @@ from turngate.db.queries.model_calls import _CALL
 from turngate.db.queries.sessions import SessionAgent
 from turngate.db.rows import SESSION, TURN
 from turngate.db.snapshots import Snapshot
+from turngate.rules.credit import Credit, Grant, Subscription
 from turngate.rules.funds import Funds
 from turngate.turns.drafts import Undecided, decide
 
@@ -36,9 +37,9 @@ def proposed(prompt_tokens=100, output_tokens=1000, **more):
 
 
 def funds(balance, held=0, calls=0, credit_line=0, threshold=0, max_calls=0):
-    return Funds(
-        "acme", balance, balance, held, calls, credit_line, threshold, max_calls, False, False
-    )
+    """Any credit is in one grant."""
+    figures = (balance, balance, held, calls, credit_line, threshold, max_calls)
+    return Funds("acme", *figures, False, False, "grant" if balance > 0 else None)
 
 
 class Memory:
@@ -48,6 +49,9 @@ class Memory:
         self.account = account
         self.now = datetime(2027, 1, 1, tzinfo=UTC)
         self.tables = defaultdict(dict)
+        if (balance := account.balance_micros) > 0:
+            grant = Grant("grant", "acme", "", "", balance, balance, 0, "active", *[self.now] * 2)
+            self.tables["grants"][grant.id] = grant._asdict()
         self.events, self.history = defaultdict(list), defaultdict(dict)
         self.ledger, self.effects = [], []
         self.restarts = 0
@@ -82,6 +86,12 @@ class Memory:
         name, rows = statement.table.name, self.tables[statement.table.name]
         if name == "accounts":
             self._store_account(values)
+        elif name == "grants":
+            rows[values["id"]] = values
+        elif name == "account_credit":
+            self.account = self.account._replace(
+                **{name: values[name] for name in values.keys() & Funds._fields}
+            )
         elif name == "single_events":
             new = map(NewEvent, *(values[column] for column in NewEvent._fields))
             self.events[values["session_id"]] += new
@@ -103,7 +113,7 @@ class Memory:
             self.account = old._replace(is_contended=True)
             return
         if "micros" in values:
-            amount, held, calls = 0, values["micros"], 1
+            amount, held, calls = 0, values["micros"], values["calls"]
         else:
             self.ledger.append(pb.BillingEvent.FromString(values["body"]))
             amount = values["amount_micros"]
@@ -134,6 +144,9 @@ class Memory:
     def lock_funds(self, _account_id):
         return self.account
 
+    def read_credit(self, _account_id):
+        return Credit(tuple(Grant(**row) for row in self.tables["grants"].values()), Subscription())
+
     def last_kind(self, _account_id):
         return self.ledger[-1].WhichOneof("kind") if self.ledger else None
 
@@ -144,7 +157,7 @@ class Memory:
         return False
 
     def read_agent(self, session_id):
-        return SessionAgent(self.tables["sessions"][session_id]["agent"], 0)
+        return SessionAgent(self.tables["sessions"][session_id]["agent"], "", 0)
 
     def find_delegate(self, parent_id, name):
         found = (s for s in self.tables["sessions"].values() if s.get("parent_id") == parent_id)

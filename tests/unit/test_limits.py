@@ -4,7 +4,7 @@ from datetime import UTC, date, datetime
 
 import pytest
 
-from turngate.billing.limits import _budget, in_force
+from turngate.billing.limits import budget, in_force
 from turngate.contracts.config import TurnsConfig
 from turngate.contracts.turns import WaitReason
 from turngate.db.queries import limits
@@ -14,13 +14,17 @@ from turngate.rules.admission import wait_or_give_up
 def test_a_limits_timer_ends_with_its_period():
     now, resets = datetime(2026, 12, 31, 23, 59, 58, tzinfo=UTC), datetime(2027, 1, 1, tzinfo=UTC)
     for period, first in (("day", now.date()), ("month", now.date().replace(day=1))):
-        limit = limits.Limit("", "user", "", False, "cost", period, first, False, 0, 0, 0)
-        assert _budget(limit).resets == resets
-    assert wait_or_give_up(WaitReason.BUDGET, "", now, now, resets, TurnsConfig()).until == resets
+        limit = limits.Limit("", "", "user", "", False, "cost", period, first, False, 0, 0, 0)
+        assert (shortfall := budget(limit).short_by(1)).resets == resets
+    assert (
+        wait_or_give_up(WaitReason.BUDGET, "", now, now, shortfall, TurnsConfig()).until == resets
+    )
 
 
 def limit(name, *, is_for_each=False, by_admin=False, meter="cost"):
-    return limits.Limit(name, "user", "ada", is_for_each, meter, "day", date.min, by_admin, 0, 0, 0)
+    return limits.Limit(
+        name, "", "user", "ada", is_for_each, meter, "day", date.min, by_admin, 0, 0, 0
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.memory import Memory, funds, proposed
-from turngate.billing import admission, ledger, settlement
+from turngate.billing import admission, credit, settlement
 from turngate.contracts.money import Report, Usage
 from turngate.contracts.progress import Progress
 from turngate.db.rows import SessionRow, TurnRow
@@ -89,7 +89,7 @@ def test_no_order_of_grants_holds_and_settlements_overspends(credit_line, thresh
     for kind, amount in operations:
         if kind == "grant":
             memory.apply(
-                locked(), lambda draft, amount=amount: ledger.grant(draft, "acme", amount, "")
+                locked(), lambda draft, amount=amount: credit.grant(draft, "acme", amount, "")
             )
             balance += amount
         elif kind == "admit":
