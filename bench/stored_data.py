@@ -7,7 +7,7 @@ import time
 from rig import REFERENCE, Turngate, interleaved_latency, timed
 
 from turngate.billing.admission import ProposedCall
-from turngate.client import pb
+from turngate.client import AsyncClient, pb
 from turngate.contracts.config import ProviderConfig, TurnsConfig
 from turngate.contracts.money import Bound, Report, Usage
 from turngate.contracts.settings import Settings
@@ -139,8 +139,19 @@ async def ten_times_the_data(rig):
 
 
 async def admission(rig):
+    few, lots = await compare_admissions(rig, (1_000, 1), (1_000_000, 1))
+    print(
+        f"Admission under three limits: {few:.2f} ms with 1,000 ledger rows, {lots:.2f} ms with 1,000,000"
+    )
+    few, lots = await compare_admissions(rig, (1_000, 1), (1_000, 1_000))
+    print(
+        f"Admission under three limits: {few:.2f} ms with one spent grant, {lots:.2f} ms with 1,000"
+    )
+
+
+async def compare_admissions(rig, smaller, larger):
     async with Turngate(rig) as small, Turngate(rig) as large:
-        turns = [await prepared(small, 1_000), await prepared(large, 1_000_000)]
+        turns = [await prepared(small, *smaller), await prepared(large, *larger)]
         times = [[], []]
         async with (
             open_database(Settings.from_env(small.env)) as first,
@@ -149,19 +160,23 @@ async def admission(rig):
             for _ in range(500):
                 for database, turn_id, taken in zip((first, second), turns, times, strict=True):
                     taken.append(await admit_once(database, turn_id))
-    few, lots = (1000 * statistics.median(taken) for taken in times)
-    print(
-        f"Admission under three limits: {few:.2f} ms with 1,000 ledger rows, {lots:.2f} ms with 1,000,000"
-    )
+    return [1000 * statistics.median(taken) for taken in times]
 
 
-async def prepared(turngate, rows):
+async def prepared(turngate, rows, spent_grants):
     client = turngate.client
     await turngate.set_limits()
     turn = await (await client.create_session(model="1-1-0", workspace="team")).run(
         "go", user="ada"
     )
     await copy_rows(turngate, ["model_calls", "ledger"], rows)
+    whose = {"account_id": await turngate.sql.fetchval("SELECT account_id FROM turns")}
+    async with AsyncClient(turngate.address, turngate.env["TURNGATE_ADMIN_KEY"]) as admin:
+        for _ in range(spent_grants):
+            grant = pb.GrantCreditRequest(amount_micros=1, priority=-1, **whose)
+            await admin.call(admin.admin.GrantCredit, grant)
+        spend = pb.AdjustBalanceRequest(amount_micros=-spent_grants, reason="spent", **whose)
+        await admin.call(admin.admin.AdjustBalance, spend)
     return turn.id
 
 

@@ -21,6 +21,8 @@ class TurnFailed(Exception):
         )
         super().__init__(f"{ending}: {why}" if why else ending)
         self.turn = turn
+        # Set if it failed for lack of budget.
+        self.shortfall = turn.failure.shortfall if turn.failure.HasField("shortfall") else None
 
 
 class Transcript:

@@ -54,17 +54,19 @@ class Hold(NamedTuple):
     micros: int
 
 
+def _spending_order(grant: Grant) -> tuple[int, datetime, datetime, datetime, str]:
+    return grant.priority, grant.end_time, grant.effective_time, grant.create_time, grant.id
+
+
 def active(grants: Iterable[Grant]) -> list[Grant]:
     """In the order in which they are spent."""
-    return sorted(
-        (grant for grant in grants if grant.state == "active"),
-        key=lambda g: (g.priority, g.end_time, g.effective_time, g.create_time, g.id),
-    )
+    return sorted((grant for grant in grants if grant.state == "active"), key=_spending_order)
 
 
 def expiring(grants: Iterable[Grant]) -> list[Grant]:
     """The first to end comes first, because the fewest calls can draw on it."""
-    return sorted((g for g in grants if g.state == "expiring"), key=lambda g: (g.end_time, g.id))
+    found = (grant for grant in grants if grant.state == "expiring")
+    return sorted(found, key=lambda grant: (grant.end_time, _spending_order(grant)))
 
 
 def payers(grants: Sequence[Grant], admit_time: datetime) -> list[Grant]:

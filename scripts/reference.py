@@ -56,7 +56,7 @@ def settings_table(model, name=str):
             if field.is_required()
             else ""
             if is_empty
-            else f"`{json.dumps(field.default)}`"
+            else f"`{json.dumps(field.default, default=int)}`"
         )
         options = [
             v for form in schema[key].get("anyOf", [schema[key]]) for v in form.get("enum", ())

@@ -11,9 +11,10 @@ from urllib.parse import parse_qs
 import pytest
 from aiohttp import web
 
-from support.deployment import TESTS, clean_environ
+from support.deployment import TESTS, clean_environ, model
 from support.mcp import stdio_server
 from support.waiting import until
+from turngate.client import pb
 from turngate.contracts.config import Config, load_config
 from turngate.contracts.errors import FailureCode
 from turngate.devstack.install import programs
@@ -57,14 +58,27 @@ async def test_the_manuals_python_runs(app, page):
     await output_of(sys.executable, "-c", code, env=env, cwd=app.folder)
 
 
-async def test_the_manuals_commands_run(app):
+async def test_the_manuals_commands_run(deploy):
+    search = {"function": "support.tools:lookup"}
+    app = await deploy(models={"sonnet": model()}, tools={"search": search})
     billing = "".join(blocks(ROOT / "docs/billing.md", "sh"))
     [grpcurl] = blocks(ROOT / "docs/backend.md", "sh")
     env = app.environ()
     env["PATH"] = f"{Path(sys.executable).parent}:{programs(['grpcurl ==1.9.3'])}:{env['PATH']}"
-    assert '"name": "sim"' in await output_of(
-        "sh", "-ec", billing + grpcurl, env=env, cwd=app.folder
+    shown = await output_of("sh", "-ec", billing + grpcurl, env=env, cwd=app.folder)
+    assert '"name": "sim"' in shown and re.search(r"closing balance +0 +\$75\.0", shown)
+
+    # The Pro plan is what the page says it is.
+    client = app.connect((await app.as_admin("CreateApiKey", account_id="cus_123")).secret)
+    session = await client.create_session(model="sonnet", tools=["search"])
+    app.sim.script(
+        Reply(calls=[Call("search", {"key": "a"})], usage=Tokens(1000)),
+        Reply("Found.", usage=Tokens(1, 100_000)),
     )
+    await session.run("go", user="bob")
+    assert [record.charged_micros for record in await app.usage()] == [4000, 10_000, 1_986_000]
+    turn = await (await session.start("more", user="bob", fail_if_over_budget=True)).wait()
+    assert turn.failure.shortfall.period == pb.LIMIT_PERIOD_DAY
 
 
 async def test_the_manuals_test_passes_with_the_shipped_fixtures(tmp_path):
@@ -159,7 +173,8 @@ async def test_the_browser_agent_saves_its_screenshots(deploy):
     )
 
 
-async def test_the_stripe_consumer_sends_each_charge_and_survives_a_lost_cursor(app):
+async def test_the_stripe_consumer_sends_each_charge_and_survives_a_lost_cursor(deploy):
+    app = await deploy(tools={"lookup": {"price": 0.01}})
     received, repeats = {}, []
 
     async def meter_event(request):
@@ -178,7 +193,9 @@ async def test_the_stripe_consumer_sends_each_charge_and_survives_a_lost_cursor(
     await (runner := web.AppRunner(stripe, shutdown_timeout=0.01)).setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     env = app.environ(
-        STRIPE_API_KEY="sk_test", STRIPE_API_BASE=f"http://127.0.0.1:{runner.addresses[0][1]}"
+        STRIPE_TOOL_EVENT_NAME="tools",
+        STRIPE_API_KEY="sk_test",
+        STRIPE_API_BASE=f"http://127.0.0.1:{runner.addresses[0][1]}",
     )
     cursor = app.folder / "stripe.cursor"
     consumer = Process(
@@ -188,8 +205,9 @@ async def test_the_stripe_consumer_sends_each_charge_and_survives_a_lost_cursor(
         env=env,
     )
     app.processes.append(consumer)
-    for micros in (7, 9):
-        await app.run(Reply("ok", usage=Tokens(micros)))
+    calling = Reply(calls=[Call("lookup", {"key": "a"})], usage=Tokens(8))
+    for first, micros in (([], 7), ([calling], 9)):
+        await app.run(*first, Reply("ok", usage=Tokens(micros)), tools=["lookup"])
         consumer.start()
         await until(cursor.exists)
         await app.kill(consumer)
@@ -199,9 +217,12 @@ async def test_the_stripe_consumer_sends_each_charge_and_survives_a_lost_cursor(
     assert [(f["identifier"], f["timestamp"]) for f in received.values()] == [
         (e.id, str(e.time.seconds)) for e in charges
     ]
-    assert [(f["payload[stripe_customer_id]"], f["payload[value]"]) for f in received.values()] == [
-        ("acme", "7"),
-        ("acme", "9"),
+    assert {form["payload[stripe_customer_id]"] for form in received.values()} == {"acme"}
+    assert [(form["event_name"], form["payload[value]"]) for form in received.values()] == [
+        ("turngate_micros", "7"),
+        ("turngate_micros", "8"),
+        ("tools", "10000"),
+        ("turngate_micros", "9"),
     ]
     assert repeats == list(received.values())[:1]
 

@@ -178,7 +178,7 @@ WEIGHTS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(10), 28, 65])
 async def test_credit_behaves_like_a_naive_punctual_account(without_workers, seed):
     life = Life(without_workers, seed)
     await life.begin()

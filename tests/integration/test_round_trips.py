@@ -57,6 +57,8 @@ async def test_only_the_claim_holds_locks_and_no_step_reads_history(
                 "period": pb.LIMIT_PERIOD_DAY,
             }
             await app.call("SetLimit", limit=limit | {"subject": subject, "amount": amount})
+        await app.admin.put_plan(pb.Plan(name="pro", monthly_credit_micros=DOLLAR))
+        await app.as_admin("UpdateAccount", account_id="acme", terms={"plan": "pro"})
     transactions, items_read = count(Database, "begin"), count(history, "_entry")
     gates = [Gate(1) for _ in range(4)]
     streamed = [Reply(["Looking."], LOOKUP, gate=gate) for gate in gates[:-1]]

@@ -358,7 +358,16 @@ class Ledger(Case):
         page = await self.site.as_admin("ListBillingEvents", account_id="globex")
         self.cursor = page.next_cursor
 
+    async def after_migration(self):
+        """The release moves money without knowing of grants."""
+        self.newcomer = await self.site.new_account("hooli", DOLLAR)
+        await ask(await self.site.session(client=self.newcomer), "Charge me")
+
     async def check(self):
+        for account_id in ("globex", "hooli"):
+            [grant] = await self.site.admin.list_grants(account_id)
+            balance = (await self.site.account(account_id)).balance_micros
+            assert (grant.remaining_micros, grant.HasField("expire_time")) == (balance, False)
         await self.refund()
         turn = await self.session.run("Charge me again")
         listed = await self.site.as_admin(

@@ -21,6 +21,7 @@ tariffs = st.builds(
     st.decimals(0, 300, places=3),
     regions=st.sampled_from([{}, {"us": Decimal("1.1")}]),
 )
+plans = st.dictionaries(st.sampled_from(METERS), st.decimals(0, 500, places=6))
 usages = st.builds(Usage, **{meter: st.integers(0, 400_000) for meter in TOKEN_METERS})
 tiers = st.sampled_from(["", "priority"])
 reports = st.builds(
@@ -49,8 +50,23 @@ def test_a_charge_is_its_line_items_rounded_up_once(tariff, report, stated):
     }
 
 
+@given(tariffs, plans.filter(bool), reports, st.none() | st.decimals(0, 9, places=10))
+def test_a_plans_rate_replaces_the_charge_and_leaves_the_cost(tariff, plan, report, stated):
+    tariff, report = replace(tariff, takes_stated_cost=True), replace(report, stated_cost=stated)
+    bill = pricing.bill(replace(tariff, plan_rates=plan), report)
+    usual = {
+        meter: rate
+        for meter, _, rate in pricing.bill(tariff, replace(report, stated_cost=None)).lines
+    }
+    assert bill.cost_micros == pricing.bill(tariff, report).cost_micros
+    assert bill.charge_micros == math.ceil(sum(n * Fraction(rate) for _, n, rate in bill.lines))
+    for meter, _, rate in bill.lines:
+        own = plan.get(meter, usual[meter])
+        assert rate == (max(own, usual[meter]) if report.service_tier else own)
+
+
 @given(
-    tariffs,
+    st.builds(replace, tariffs, plan_rates=plans),
     reports,
     tiers,
     st.lists(st.builds(Pass, usages, price=st.none() | prices), max_size=2),
