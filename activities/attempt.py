@@ -30,6 +30,8 @@ from ..rules.moves import CallModel, CheckInput, Compact, RunTools, Work
 from ..tools.builtins import Builtins
 from ..tools.hook_runner import turn_info
 from ..tools.keychain import Keychain
+from ..tools.sandbox.tools import Sandbox
+from ..tools.sandbox.visits import Visitor
 from ..tools.toolbox import Toolbox, open_toolbox
 from ..turns import claims, endings
 from ..turns.claimed import ClaimedTurn, Superseded, load_context
@@ -143,12 +145,17 @@ class TurnActivities:
         store = node.store(turn.row.account_id, turn.session.root_id)
         builtins = Builtins(config, setup, store, catalog.find, catalog.default)
         keychain = Keychain(node.vault, config, turn)
+        sandboxes = {
+            ref.name: Sandbox(ref.name, Visitor(turn, backend, node.folders, store))
+            for ref in setup.agent.tools
+            if (backend := runtime.sandboxes.get(ref.name))
+        }
         with memory:
             # The toolbox is opened again when the credentials that the turn may use have changed.
             while turn.work and not activity.is_worker_shutdown():
                 guard.doing, started = "connecting to tool servers", time.monotonic()
                 async with open_toolbox(
-                    config, turn, builtins, runtime.functions, node.mcp, keychain
+                    config, turn, builtins, runtime.functions, node.mcp, keychain, sandboxes
                 ) as toolbox:
                     _record("tools", time.monotonic() - started)
                     await self._work_with(toolbox, turn, runtime, store, guard)
@@ -162,7 +169,7 @@ class TurnActivities:
         prompter = Prompter(turn, runtime, toolbox, store)
         caller = ModelCaller(turn, runtime, node.vault, node.writer, node.drain, trace_content)
         stepper = Stepper(turn, runtime, guard, prompter, caller, toolbox, store, node.deltas)
-        tools = ToolRunner(turn, runtime, toolbox, store, trace_content)
+        tools = ToolRunner(turn, runtime, toolbox, store, node.writer, trace_content)
         while turn.work and not (activity.is_worker_shutdown() or toolbox.is_outdated):
             match turn.work:
                 case CheckInput(input_id):

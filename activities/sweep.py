@@ -47,6 +47,7 @@ class Sweep:
         sinks = [name for name, sink in node.config.sinks.items() if sink.topic == "turns"]
         await retention.prune_notices(database, timedelta(seconds=kept.notice_seconds), sinks)
         await retention.delete_expired(database)
+        await retention.prune_file_versions(database, timedelta(seconds=kept.artifact_seconds))
         await workers.forget_old(node.pool)
         # Last, so that an outage of S3 holds up nothing else.
         while await store.sweep(database, node.bucket):

@@ -7,37 +7,36 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 
-import structlog
 from opentelemetry.trace import Span
 
 from ..artifacts.store import Store
 from ..contracts import limits, messages, pb, telemetry
 from ..contracts.errors import TooCostly
-from ..contracts.history import Call, Text, ToolOutput
-from ..contracts.ids import new_id
-from ..contracts.progress import PendingCall
-from ..contracts.text import byte_size, well_formed
-from ..credentials.vault import Credential, Lacking, Unusable
+from ..contracts.history import Call, ToolOutput
+from ..contracts.progress import PendingCall, StartedJob
+from ..credentials.vault import Lacking, Unusable
 from ..isolation import helpers
-from ..isolation.secrecy import kept_out_of_logs
 from ..process.runtime import Runtime
 from ..rules import tool_prices
 from ..rules import tools as rules
 from ..rules.schemas import is_quick_to_check, parse_json, text_violation, violation
 from ..rules.sizes import tool_output_bytes
-from ..tools.context import CredentialRefused, ToolContext, ToolError
+from ..tools import jobs
+from ..tools.context import CredentialRefused, ToolError
 from ..tools.hook_runner import Verdicts, turn_info
 from ..tools.hooks import TurnInfo
-from ..tools.tool import ExternalTool, InternalTool, OutcomeUnknown, Result, Tool, is_own_fault
+from ..tools.tool import ExternalTool, InternalTool, OutcomeUnknown, Result, Tool
 from ..tools.toolbox import Toolbox
 from ..turns import credentials
 from ..turns.actions import open_action
-from ..turns.claimed import ClaimedTurn
+from ..turns.claimed import ClaimedTurn, Superseded
 from ..turns.drafts import TurnDraft
-from ..turns.tool_calls import finish_call, finish_unknown, mark
+from ..turns.jobs import end_job, wait_for_job
+from ..turns.tool_calls import context_of, finish_call, finish_unknown, mark
 from ..turns.tool_charges import hold_price, terms_of_call
-
-log = structlog.get_logger()
+from ..turns.writer import Writer
+from .invoking import Invocation, ToolFault, error_result
+from .job_cancels import cancel_if_unwanted
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +45,7 @@ class ToolRunner:
     runtime: Runtime
     toolbox: Toolbox
     store: Store
+    writer: Writer
     trace_content: bool
 
     async def handle(self, call: Call, pending: PendingCall) -> None:
@@ -54,6 +54,8 @@ class ToolRunner:
             return await self._finish_unknown(call, rules.OUTCOME_UNKNOWN)
         if tool is None:
             return await self._refuse(call, self._no_such_tool(call), verdicts)
+        if pending.job and isinstance(tool, ExternalTool):
+            return await self._run(jobs.polling(tool, pending.job), call, verdicts, pending.job)
         if problem := await self._problem(tool, call, pending):
             return await self._refuse(call, problem, verdicts)
         if hooks := self.runtime.hooks:
@@ -141,102 +143,102 @@ class ToolRunner:
 
         await self.turn.write("credential", ask)
 
-    async def _run(self, tool: ExternalTool, call: Call, verdicts: Verdicts) -> None:
+    async def _run(
+        self, tool: ExternalTool, call: Call, verdicts: Verdicts, job: StartedJob | None = None
+    ) -> None:
+        """With a `job`, this is a poll, which has no effect and so is not marked started."""
         try:
             credential = await self.toolbox.credential_for(tool)
         except Lacking as lacking:
             return await self.ask_for([lacking], call)
         except Unusable as error:
-            return await self._refuse(call, f"This call did not run, because {error}.", verdicts)
-
-        if not await self.turn.write("tool start", partial(self._start, tool=tool, call=call)):
-            return None
+            what = "Its job was given up" if job else "This call did not run"
+            return await self._refuse(call, f"{what}, because {error}.", verdicts)
+        if not job:
+            is_started = await self.turn.write(
+                "tool start", partial(self._start, tool=tool, call=call)
+            )
+            if not is_started:
+                return None
+        context = context_of(self.turn.row, self.turn.session, call.id)
+        invocation = Invocation(tool, call, context, credential, self.toolbox.keychain, self.store)
         try:
-            with self._span(call) as span:
-                result = await self._invoke_with(credential, tool, call)
-                if result.is_error:
-                    telemetry.fail(span, "tool_error")
+            if tool.starts_jobs and not job:
+                return await self._start_job(invocation, verdicts)
+            return await self._record(call, await self._invoke(invocation, job), verdicts)
         except CredentialRefused:
             # The call is taken up again, with a refreshed token or to wait for a new credential.
             return await self.turn.write(
                 "tool start", partial(mark, call_id=call.id, state="approved")
             )
-        except OutcomeUnknown as error:
-            if not tool.rules.idempotent:
-                return await self._finish_unknown(call, f"{error} {rules.OUTCOME_UNKNOWN}")
-            result = _error(str(error))
+
+    async def _start_job(self, invocation: Invocation, verdicts: Verdicts) -> None:
+        starting = asyncio.create_task(self._invoke(invocation, None))
+        try:
+            await self._record(invocation.call, await asyncio.shield(starting), verdicts)
+        except (asyncio.CancelledError, Superseded):
+            later = cancel_if_unwanted(self.writer, invocation.context, starting)
+            self.writer.database.background.spawn("follow a job's start", later)
+            raise
+
+    async def _invoke(self, invocation: Invocation, job: StartedJob | None) -> Result:
+        with self._span(invocation.call) as span:
+            try:
+                result = await invocation.run()
+            except ToolFault as fault:
+                result = Result([], job=job) if job else error_result(str(fault))
+            except OutcomeUnknown as error:
+                is_safe = invocation.tool.rules.idempotent
+                said = str(error) if is_safe else f"{error} {rules.OUTCOME_UNKNOWN}"
+                result = (
+                    Result([], job=job) if job else replace(error_result(said), is_unknown=True)
+                )
+            if result.is_error:
+                telemetry.fail(span, "tool_error")
+        return result
+
+    async def _record(self, call: Call, result: Result, verdicts: Verdicts) -> None:
+        if result.job:
+            wait = partial(wait_for_job, call_id=call.id, job=result.job)
+            return await self.turn.write("job", wait, verdicts.apply)
         tokens = self.runtime.config.turns.tool_output_tokens
         cap = tool_output_bytes(tokens, self.turn.setup.terms.models[0])
         parts = await self.store.put_result(result.content, cap)
-        if hooks := self.runtime.hooks:
+        needs_approval = result.is_unknown and not self.toolbox.tools[call.name].rules.idempotent
+        # A call that never answered has no result for a hook to see.
+        if (hooks := self.runtime.hooks) and (result.uses or not needs_approval):
             shown = messages.tool_finished(ToolOutput(call.id, parts, result.is_error)).result
             await hooks.run(
                 "after_tool", self._info, messages.tool_call(call), shown, into=verdicts
             )
-        finish = partial(finish_call, call_id=call.id, result=parts, is_error=result.is_error)
+
+        def finish(turn: TurnDraft) -> None:
+            end_job(turn, call.id)
+            if result.commit:
+                result.commit(turn)
+            if needs_approval:
+                finish_unknown(turn, call.id, parts, result.uses)
+            else:
+                faults = {"is_error": result.is_error, "is_unknown": result.is_unknown}
+                finish_call(turn, call.id, parts, uses=result.uses, **faults)
+
         return await self.turn.write("tool result", finish, verdicts.apply)
 
     def _start(self, turn: TurnDraft, tool: ExternalTool, call: Call) -> bool:
         """Returns False if the call cannot be afforded yet."""
         terms = self.turn.setup.terms
+        if tool.is_serial and rules.is_behind_unpaid(turn.tools, call.id):
+            mark(turn, call.id, "unpaid")
+            return False
         if tariff := tool_prices.find(terms.tool_tariffs, tool.billed_as, tool.server):
             priced = terms_of_call(call.id, tool.billed_as, tariff, terms.agent_name)
-            if not hold_price(turn, priced, self.runtime.config.turns):
+            if not hold_price(turn, priced, tool.most_uses, self.runtime.config.turns):
                 return False
         mark(turn, call.id, "started")
         if tool.server:
             used = self.toolbox.after_use(tool.server, turn.session.context.connections)
             turn.session.context = replace(turn.session.context, connections=used)
         return True
-
-    async def _invoke_with(
-        self, credential: Credential | None, tool: ExternalTool, call: Call
-    ) -> Result:
-        if not credential:
-            return await self._invoke(tool, call, None)
-        try:
-            with kept_out_of_logs(credential.secrets):
-                result = await self._invoke(tool, call, credential)
-        except CredentialRefused:
-            self.toolbox.keychain.note_refusal(credential)
-            raise
-        self.toolbox.keychain.note_success(credential)
-        return result.without(credential.secrets)
-
-    async def _invoke(
-        self, tool: ExternalTool, call: Call, credential: Credential | None
-    ) -> Result:
-        info = self._info
-        who = (info.account_id, info.session_id, info.turn_id, info.workspace, info.user)
-        context = ToolContext(call.id, *who, self.turn.progress.inbox.has_other_user)
-        try:
-            async with asyncio.timeout(tool.rules.timeout_seconds) as scope:
-                result = await tool.run(call, context, credential)
-        except OutcomeUnknown:
-            raise
-        except ToolError as error:
-            return _error(str(error))
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if not is_own_fault(error) or (credential and isinstance(error, CredentialRefused)):
-                raise
-            if scope.expired():
-                raise OutcomeUnknown(
-                    f"It timed out after {tool.rules.timeout_seconds:g} s."
-                ) from None
-            # The exception's message may hold anything of the operator's, such as a password.
-            error_id = new_id("err")
-            log.warning(
-                "a tool raised an exception", tool=call.name, error_id=error_id, exc_info=True
-            )
-            return _error(
-                f"The tool failed. The operator's log has the cause, as error {error_id}."
-            )
-        sizes = [byte_size(p.text) if isinstance(p, Text) else len(p.data) for p in result.content]
-        attachments = sum(not isinstance(part, Text) for part in result.content)
-        if sum(sizes) > limits.TOOL_RESULT_BYTES or attachments > limits.PARTS:
-            most = f"{limits.TOOL_RESULT_BYTES} bytes or {limits.PARTS} images and files"
-            return _error(f"The call ran, but its result has more than {most} and was dropped.")
-        return result
 
     def _span(self, call: Call) -> AbstractContextManager[Span]:
         attributes = {
@@ -247,7 +249,3 @@ class ToolRunner:
         if self.trace_content:
             attributes[telemetry.TOOL_ARGUMENTS] = call.arguments
         return telemetry.span(f"execute_tool {call.name}", attributes)
-
-
-def _error(message: str) -> Result:
-    return Result([Text(well_formed(message))], is_error=True)

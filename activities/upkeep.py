@@ -9,8 +9,9 @@ from ..db.queries import feed, reconciling
 from ..db.queries.sinks import sink_status
 from ..isolation.background import Background
 from ..process.node import Node
+from ..service.schedules import send_changes
 from ..turns import credentials, erasure, responses
-from . import reconciler
+from . import job_cancels, reconciler, schedules
 from .liveness import Liveness
 from .sinks import Sink
 
@@ -36,6 +37,9 @@ class Upkeep:
         repeat("settle lapsed holds", self._settle_lapsed_holds, self._timeout / 2)
         repeat("end lapsed claims", partial(reconciler.end_lapsed_claims, node), 1)
         repeat("reckon due credit", partial(reconciler.reckon_due_credit, node), 1)
+        repeat("cancel jobs", partial(job_cancels.start_due, node), 1)
+        repeat("send schedules", partial(send_changes, node), 1)
+        repeat("mend schedules", partial(schedules.mend, node), 2 * self._timeout)
         repeat("announce credentials", partial(credentials.announce, node.writer), 1)
         repeat("erase users", partial(erasure.run_due, node.writer, node.bucket), 1)
         repeat("delete unstored responses", self._delete_unstored, 1)

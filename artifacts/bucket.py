@@ -3,8 +3,8 @@
 import asyncio
 import base64
 import hashlib
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import cached_property, partial
 from threading import Lock
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 URL_SECONDS = 300
+PART_BYTES = 8 * 2**20
 _ABSENT = ("NoSuchKey", "404")
 # AWS refuses its first region as a bucket's location. Stores such as R2 sign with "auto".
 _NOT_LOCATIONS = ("us-east-1", "aws-global", "auto")
@@ -39,6 +40,11 @@ def key_of(account_id: str, artifact_id: str) -> str:
 def _code(error: StorageUnavailable) -> str | None:
     cause = error.__cause__
     return cause.response["Error"].get("Code") if isinstance(cause, ClientError) else None
+
+
+def _md5(data: bytes) -> str:
+    """Every store takes this checksum, and a bucket with Object Lock demands one."""
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
 
 class Bucket:
@@ -91,18 +97,51 @@ class Bucket:
         headers: Any = {"ContentDisposition": disposition} if disposition else {}
 
         def write() -> None:
-            # Every store takes this checksum, and a bucket with Object Lock demands one.
-            md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
             self._client.put_object(
                 Bucket=self.name,
                 Key=key,
                 Body=data,
                 ContentType=media_type,
-                ContentMD5=md5,
+                ContentMD5=_md5(data),
                 **headers,
             )
 
         await self._run(write)
+
+    async def put_parts(
+        self, key: str, parts: AsyncIterator[bytes], media_type: str, disposition: str = ""
+    ) -> None:
+        """If this does not finish, the store keeps the parts until `abort_uploads`."""
+        where: Any = {"Bucket": self.name, "Key": key}
+        headers: Any = {"ContentDisposition": disposition} if disposition else {}
+        begun = await self._run(
+            lambda: self._client.create_multipart_upload(**where, ContentType=media_type, **headers)
+        )
+        where["UploadId"] = begun["UploadId"]
+
+        def send(number: int, part: bytes) -> Any:
+            sent = self._client.upload_part(
+                **where, PartNumber=number, Body=part, ContentMD5=_md5(part)
+            )
+            return {"PartNumber": number, "ETag": sent["ETag"]}
+
+        tags: list[Any] = []
+        async for part in parts:
+            tags.append(await self._run(partial(send, len(tags) + 1, part)))
+        await self._run(
+            lambda: self._client.complete_multipart_upload(**where, MultipartUpload={"Parts": tags})
+        )
+
+    async def abort_uploads(self, key: str) -> None:
+        def abort() -> None:
+            listed = self._client.list_multipart_uploads(Bucket=self.name, Prefix=key)
+            for upload in listed.get("Uploads", ()):
+                if upload["Key"] == key:
+                    self._client.abort_multipart_upload(
+                        Bucket=self.name, Key=key, UploadId=upload["UploadId"]
+                    )
+
+        await self._run(abort)
 
     async def get(self, key: str, byte_range: str = "") -> bytes | None:
         span: Any = {"Range": byte_range} if byte_range else {}

@@ -54,9 +54,14 @@ def is_pdf(data: bytes) -> bool:
     return data.startswith(b"%PDF-")
 
 
+def is_image(data: bytes) -> bool:
+    """By its first bytes alone."""
+    return bool(_IMAGE.match(data))
+
+
 async def examine(file: File) -> Examined:
     """Raises BadImage for what begins as an image, and cannot be used as one."""
-    if _IMAGE.match(file.data):
+    if is_image(file.data):
         return Examined(await media_type_of(file.data))
     try:
         return await helpers.run(_examine, file.data, file.name, cpu_seconds=limits.FILE_SECONDS)

@@ -35,7 +35,7 @@ class Unreadable(Exception):
         self.reason = reason
 
 
-def _disposition(artifact: Artifact) -> str:
+def disposition(artifact: Artifact) -> str:
     """A browser saves a file, and so never runs it on the bucket's origin. It may show an image."""
     if not artifact.name:
         return ""
@@ -90,19 +90,23 @@ class Store:
                 return replace(artifact, unavailable_reason="quota_exceeded")
             try:
                 key = key_of(self.account_id, artifact.id)
-                await self.bucket.put(key, data, media_type, _disposition(artifact))
+                await self.bucket.put(key, data, media_type, disposition(artifact))
             except StorageUnavailable as error:
                 log.warning("an upload failed", artifact=artifact.id, error=str(error))
                 await artifacts.abandon(self.database, artifact.id)
             else:
-                if self.reserved is not None:
-                    self.reserved.append(artifact.id)
-                    return artifact
-                if await artifacts.mark_ready(self.database, artifact.id, self._retention):
+                if await self.keep(artifact.id):
                     return artifact
         except Outage as error:
             log.warning("an artifact was not recorded", artifact=artifact.id, error=repr(error))
         return replace(artifact, unavailable_reason="storage_unavailable")
+
+    async def keep(self, artifact_id: str) -> bool:
+        """Its object has been uploaded. Returns False if that has come too late."""
+        if self.reserved is None:
+            return await artifacts.mark_ready(self.database, artifact_id, self._retention)
+        self.reserved.append(artifact_id)
+        return True
 
     async def put_image(self, image: Image) -> Artifact:
         try:
@@ -167,6 +171,13 @@ class Store:
         artifact = await artifacts.find_artifact(self.database.pool, self.account_id, artifact_id)
         if artifact is None or artifact.unavailable_reason:
             raise Unreadable("missing")
+        data = await self.read_object(artifact_id, start, size)
+        if not size and hashlib.sha256(data).hexdigest() != artifact.sha256:
+            raise Unreadable("unreadable")
+        return data
+
+    async def read_object(self, artifact_id: str, start: int, size: int | None) -> bytes:
+        """For an artifact that is known to be ready. Raises Unreadable."""
         span = f"bytes={start}-{start + size - 1}" if size else ""
         try:
             data = await self.bucket.get(key_of(self.account_id, artifact_id), span)
@@ -175,8 +186,6 @@ class Store:
             raise Unreadable("unreadable") from None
         if data is None:
             raise Unreadable("missing")
-        if not span and hashlib.sha256(data).hexdigest() != artifact.sha256:
-            raise Unreadable("unreadable")
         return data
 
 
@@ -184,6 +193,12 @@ async def sweep(database: Database, bucket: Bucket) -> int:
     """One batch of expired, deleted and abandoned artifacts. Returns how much it found to do."""
     expired = await artifacts.expire(database)
     due = await artifacts.objects_to_delete(database.pool)
-    await asyncio.gather(*(bucket.delete(key_of(*ids)) for ids in due))
-    await artifacts.mark_swept(database.pool, [artifact_id for _, artifact_id in due])
+
+    async def delete(account_id: str, artifact_id: str, may_be_in_parts: bool) -> None:
+        if may_be_in_parts:
+            await bucket.abort_uploads(key_of(account_id, artifact_id))
+        await bucket.delete(key_of(account_id, artifact_id))
+
+    await asyncio.gather(*(delete(*each) for each in due))
+    await artifacts.mark_swept(database.pool, [artifact_id for _, artifact_id, _ in due])
     return expired + len(due)

@@ -22,7 +22,7 @@ from ..db.queries.limits import Limit, add_spend
 from ..db.queries.model_calls import CallTerms, ModelCall
 from ..db.rows import SessionRow, TurnRow, subjects_of
 from ..rules import admission, lines, pricing
-from ..rules.admission import Allowance, Meter, Shortage, Waiter
+from ..rules.admission import Allowance, Budget, Meter, Shortage, Waiter
 from ..rules.credit import NEVER
 from ..rules.funds import Room, with_hold
 from ..rules.prompts import PromptRecord
@@ -161,7 +161,7 @@ def _check_account(
     else:
         applying = limits.applying(draft, account, subjects, day)
     budgets = [credit.balance_budget(draft, turn.account_id), *map(limits.budget, applying)]
-    if ahead := _waiter_ahead(draft, turn) if account.is_contended else None:
+    if ahead := _waiter_ahead(draft, turn, budgets) if account.is_contended else None:
         budgets = [admission.with_room_for(ahead, budget) for budget in budgets]
     least = max(admission.LEAST_OUTPUT_TOKENS, turn.progress.retries.least_output_tokens)
     if is_aside:
@@ -188,16 +188,32 @@ def _needs(turn: TurnRow, terms: CallTerms, bound: Bound) -> dict[Meter, pricing
     }
 
 
-def _waiter_ahead(draft: Draft, turn: TurnRow) -> Waiter | None:
+def _lacking_beside_tools(draft: Draft, turn: TurnRow, budget: Budget, hold_micros: int) -> int:
+    """What a hold would still lack once every model call had ended. A tool's call may last for days."""
+    calls = draft.read(model_calls.open_tool_calls, turn.account_id)
+    held = sum(call.hold_micros for call in calls if call.subjects[budget.scope] == budget.subject)
+    if not held or budget.meter != "cost":
+        return 0
+    return max(hold_micros + min(held, budget.held) - budget.room, 0)
+
+
+def _waiter_ahead(draft: Draft, turn: TurnRow, budgets: list[Budget]) -> Waiter | None:
+    """Nothing is kept free for a turn that only the end of a tool's call can help."""
     first = draft.read(waiting.first_for_holds, turn.account_id)
     if first is None or first[0].id == turn.id:
         return None
-    return Waiter(subjects_of(*first), *first[0].progress.admission.wanted_hold)
+    waiter = Waiter(subjects_of(*first), *first[0].progress.admission.wanted_hold)
+    shared = [budget for budget in budgets if waiter.subjects[budget.scope] == budget.subject]
+    is_stuck = any(_lacking_beside_tools(draft, turn, each, waiter.hold_micros) for each in shared)
+    return None if is_stuck else waiter
 
 
 def _short_of(draft: Draft, turn: TurnRow, shortage: Shortage, applying: list[Limit]) -> Refused:
     budget = shortage.budget
-    if shortage.only_held:
+    lacking = shortage.lacking
+    if shortage.only_held and turn.progress.needs.fails_if_over_budget:
+        lacking = _lacking_beside_tools(draft, turn, budget, shortage.wanted.hold_micros)
+    if not lacking:
         line = lines.for_holds(budget.scope, budget.subject)
         detail = f"calls in flight to release {budget.name}"
         return Refused(WaitReason.BUDGET, line, detail, shortage.wanted)
@@ -205,8 +221,8 @@ def _short_of(draft: Draft, turn: TurnRow, shortage: Shortage, applying: list[Li
     if not limit:
         budget = replace(budget, resets=credit.next_credit_time(draft, turn.account_id))
     unit = "micros" if budget.meter == "cost" else budget.meter
-    detail = f"{budget.name}, short of {unit} by {shortage.lacking}"
-    shortfall = budget.short_by(shortage.lacking)
+    detail = f"{budget.name}, short of {unit} by {lacking}"
+    shortfall = budget.short_by(lacking)
     return Refused(WaitReason.BUDGET, lines.BUDGET, detail, shortfall=shortfall, limit=limit)
 
 

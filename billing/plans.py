@@ -1,7 +1,7 @@
 """Plans, and an account's terms: which plan it is on, and what it has in place of the plan's."""
 
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from ..contracts import pb
@@ -12,6 +12,8 @@ from ..db.queries import accounts, limits, plans
 from ..rules.credit import Subscription, next_anniversary
 from .limits import key_of
 from .reckoning import Reckoning, reckoned
+
+_CLOCK_SKEW = timedelta(minutes=5)
 
 
 def put_plan(draft: Draft, plan: pb.Plan) -> None:
@@ -29,13 +31,19 @@ def put_plan(draft: Draft, plan: pb.Plan) -> None:
     draft.after_commit(*map(WakeLines, draft.read(plans.accounts_in_line, plan.name)))
 
 
-def set_terms(draft: Draft, account_id: str, terms: Mapping[str, Any]) -> None:
+def set_terms(
+    draft: Draft, account_id: str, terms: Mapping[str, Any], *, is_new: bool = False
+) -> None:
     """By the names of the fields of `AccountTerms`. Those that are not given stay as they are."""
     with reckoned(draft, account_id) as reckoning:
         if (line := terms.get("credit_line_micros")) is not None:
             if reckoning.funds.credit_line_micros - line > max(reckoning.free_micros, 0):
                 raise WrongState("the account owes or holds more than that credit line")
             draft.change_funds(account_id, lambda funds: funds._replace(credit_line_micros=line))
+        has_plan = terms.get("plan") if is_new else reckoning.subscription.plan
+        if terms.get("markup_percent") == 0 and not has_plan:
+            # An account without a plan shows a zero, which must not become its own when it is sent back.
+            terms = {**terms, "markup_percent": None}
         draft.write(*accounts.set_terms(account_id, terms))
         plan = terms.get("plan", reckoning.subscription.plan) or None
         _subscribe(reckoning, plan, terms.get("anniversary"))
@@ -48,6 +56,10 @@ def _subscribe(reckoning: Reckoning, plan: str | None, anniversary: datetime | N
     is_running = period.renew_time is not None and period.renew_time > draft.now
     if anniversary and not plan:
         raise Invalid("terms.anniversary", "needs a plan")
+    if anniversary and anniversary > draft.now + _CLOCK_SKEW:
+        raise Invalid(
+            "terms.anniversary", "may not be in the future; give that day of an earlier month"
+        )
     if anniversary and is_running and anniversary != period.anniversary:
         raise WrongState(
             f"the anniversary cannot change in a period, which runs to {period.renew_time}"
@@ -56,23 +68,24 @@ def _subscribe(reckoning: Reckoning, plan: str | None, anniversary: datetime | N
         return
     if not is_running:
         anniversary = anniversary or draft.now
-        renew_time = next_anniversary(anniversary, draft.now)
+        renew_time = next_anniversary(anniversary, max(anniversary, draft.now))
         period = Subscription(anniversary=anniversary, renew_time=renew_time)
     monthly = draft.read(plans.get_plan, plan).monthly_credit_micros if plan else 0
     reckoning.subscription = period._replace(plan=plan, monthly_credit_micros=monthly)
-    _take_back_excess(reckoning)
-    reckoning.top_up_period(draft.now)
+    reckoning.entitle(draft.now)
     reckoning.catch_up()
+    reckoning.take_back_excess()
+    _undo_repayment(reckoning)
     draft.write(limits.expect_limits(reckoning.account_id))
 
 
-def _take_back_excess(reckoning: Reckoning) -> None:
-    """As far as it is neither spent nor held."""
+def _undo_repayment(reckoning: Reckoning) -> None:
+    """Otherwise a moment on a larger plan would wipe out what the account owes."""
     period = reckoning.subscription
-    excess = min(period.period_micros - period.monthly_credit_micros, reckoning.free_micros)
-    of_plan = [grant for grant in reversed(reckoning.active) if grant.source == "plan"]
-    taken = [draw for draw in reckoning.take(of_plan, max(excess, 0)) if draw.grant_id]
-    for draw in taken:
-        reckoning.expire(draw.grant_id, draw.amount_micros, "plan_changed")
-    kept = period.period_micros - sum(draw.amount_micros for draw in taken)
-    reckoning.subscription = period._replace(period_micros=kept)
+    if (micros := min(period.excess_micros, period.repaid_micros, reckoning.free_micros)) > 0:
+        adjusted = pb.BalanceAdjusted(amount_micros=-micros, reason="plan_changed")
+        reckoning.post(-micros, balance_adjusted=adjusted)
+        reckoning.match_balance("adjustment")
+        reckoning.subscription = period._replace(
+            period_micros=period.period_micros - micros, repaid_micros=period.repaid_micros - micros
+        )

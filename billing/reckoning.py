@@ -8,7 +8,7 @@ that comes late ends where punctual ones would have.
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from ..contracts import pb
@@ -23,6 +23,7 @@ from . import ledger
 
 # A grant that waits for calls ends with the last of them. This stands behind that.
 _RECHECK = timedelta(minutes=1)
+_ALWAYS = datetime.fromtimestamp(0, UTC)
 
 
 @contextmanager
@@ -30,8 +31,10 @@ def reckoned(draft: Draft, account_id: str) -> Iterator["Reckoning"]:
     reckoning = Reckoning(draft, account_id)
     reckoning.match_balance("balance")
     reckoning.catch_up()
+    reckoning.take_back_excess()
     yield reckoning
     reckoning.end_expiring()
+    reckoning.take_back_excess()
     reckoning.save()
 
 
@@ -131,15 +134,39 @@ class Reckoning:
     def _renew(self, time: datetime) -> None:
         assert self.subscription.anniversary
         renew_time = credit.next_anniversary(self.subscription.anniversary, time)
-        self.subscription = self.subscription._replace(renew_time=renew_time, period_micros=0)
-        self.top_up_period(time)
+        self.subscription = self.subscription._replace(
+            renew_time=renew_time, period_micros=0, repaid_micros=0
+        )
+        self.entitle(time)
 
-    def top_up_period(self, time: datetime) -> None:
-        """Schedule as much as makes this period's credit up to the plan's."""
-        period = self.subscription
-        if (lacking := period.monthly_credit_micros - period.period_micros) > 0:
+    def entitle(self, time: datetime) -> None:
+        """To the plan's credit for this period. What the account lacks of that is scheduled."""
+        period = self.subscription._replace(entitled_micros=self.subscription.monthly_credit_micros)
+        if (lacking := period.entitled_micros - period.period_micros) > 0:
             self.new_grant("plan", lacking, effective_time=time, expire_time=period.renew_time)
-            self.subscription = period._replace(period_micros=period.monthly_credit_micros)
+            period = period._replace(period_micros=period.entitled_micros)
+        self.subscription = period
+
+    @property
+    def _excess_grants(self) -> list[Grant]:
+        """The plan's credit, the newest first, if the account has had more than it is entitled to."""
+        has_excess = self.subscription.excess_micros
+        return (
+            [grant for grant in reversed(self.active) if grant.source == "plan"]
+            if has_excess
+            else []
+        )
+
+    def take_back_excess(self) -> None:
+        """After a downgrade. What calls hold is taken once they have released it."""
+        if not (of_plan := self._excess_grants):
+            return
+        period = self.subscription
+        draws = self.take(of_plan, max(min(period.excess_micros, self.free_micros), 0))
+        for draw in (draw for draw in draws if draw.grant_id):
+            self.expire(draw.grant_id, draw.amount_micros, "plan_changed")
+            period = period._replace(period_micros=period.period_micros - draw.amount_micros)
+        self.subscription = period
 
     def _take_effect(self, grant: Grant) -> None:
         granted = pb.CreditGranted(
@@ -154,6 +181,9 @@ class Reckoning:
         self.post(grant.amount_micros, credit_granted=granted)
         self.change(grant, state="active")
         self.match_balance(grant.source)
+        if grant.source == "plan" and grant.expire_time == (period := self.subscription).renew_time:
+            repaid = grant.amount_micros - self.grants[grant.id].remaining_micros
+            self.subscription = period._replace(repaid_micros=period.repaid_micros + repaid)
 
     def end_expiring(self) -> None:
         """What is left of an expired grant goes once no call from before its expiry is open."""
@@ -170,6 +200,9 @@ class Reckoning:
     def save(self) -> None:
         active, expiring = self.active, self.expiring_micros
         due_time = min(self._next_time(), self.draft.now + _RECHECK if expiring else NEVER)
+        if self._excess_grants:
+            # No new call may hold it, so every admission must reckon first.
+            due_time = _ALWAYS
         summary: dict[str, Any] = {
             "first_grant_id": active[0].id if active else None,
             "floor_micros": sum(grant.remaining_micros for grant in active[1:]) + expiring,

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ..contracts.errors import Outage, Refusal, SetupError
-from . import billing_commands, credential_commands, session_commands
+from . import billing_commands, credential_commands, schedule_commands, session_commands
 from .session_commands import AgentName, Instructions, Model, Tools
 
 app = typer.Typer(
@@ -190,7 +190,10 @@ def doctor(
 
 app.command()(billing_commands.usage)
 for name, group in (
-    session_commands.GROUPS | credential_commands.GROUPS | billing_commands.GROUPS
+    session_commands.GROUPS
+    | schedule_commands.GROUPS
+    | credential_commands.GROUPS
+    | billing_commands.GROUPS
 ).items():
     app.add_typer(group, name=name)
 

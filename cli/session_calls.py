@@ -149,3 +149,21 @@ def erase_user(user: str) -> None:
 
     _call(erase)
     print("Erased.")
+
+
+def list_files(session_id: str, output: str) -> None:
+    rows = [
+        {
+            "path": file.path,
+            "kind": file.kind,
+            "mode": f"{file.mode:o}",
+            "size_bytes": file.size_bytes,
+            "target": file.target,
+        }
+        for file in _call(lambda client: client.list_files(session_id))
+    ]
+    print_rows(("path", "kind", "mode", "size_bytes", "target"), rows, output)
+
+
+def print_file_url(session_id: str, path: str) -> None:
+    print(_call(lambda client: client.get_file(session_id, path)).url)

@@ -69,6 +69,22 @@ def show(session: Session, account: Account = "") -> None:
 
 
 @sessions.command()
+def files(session: Session, output: Format = "table") -> None:
+    """List what is in a session's working folder."""
+    from . import session_calls
+
+    session_calls.list_files(session, output)
+
+
+@sessions.command("file")
+def file_url(session: Session, path: str) -> None:
+    """Print a URL from which one of those files can be downloaded for five minutes."""
+    from . import session_calls
+
+    session_calls.print_file_url(session, path)
+
+
+@sessions.command()
 def export(
     session: Session,
     with_files: Annotated[

@@ -116,3 +116,61 @@ class Resources(Connection):
 
     async def list_plans(self) -> list[pb.Plan]:
         return await self.list_all(self.admin.ListPlans, pb.ListPlansRequest(), "plans")
+
+    async def list_files(self, session_id: str, path: str = "") -> list[pb.SandboxFile]:
+        """Of a session's working folder, or of one folder in it."""
+        request = pb.ListFilesRequest(session_id=session_id, path=path)
+        return await self.list_all(self.turns.ListFiles, request, "files")
+
+    async def get_file(self, session_id: str, path: str) -> pb.GetFileResponse:
+        """Download it from the response's `url`."""
+        return await self.call(
+            self.turns.GetFile, pb.GetFileRequest(session_id=session_id, path=path)
+        )
+
+    async def create_schedule(
+        self,
+        cron: str,
+        input: str,
+        *,
+        time_zone: str = "",
+        session_id: str = "",
+        agent_name: str = "",
+        user: str = "",
+        request_id: str = "",
+    ) -> pb.Schedule:
+        """Give a session, or a stored agent for a new session each time."""
+        request = pb.CreateScheduleRequest(
+            cron=cron,
+            input=[pb.Part(text=well_formed(input))],
+            time_zone=time_zone,
+            session_id=session_id,
+            agent_name=agent_name,
+            user=user,
+            request_id=request_id,
+        )
+        return (await self.call(self.turns.CreateSchedule, request)).schedule
+
+    async def list_schedules(self) -> list[pb.Schedule]:
+        return await self.list_all(self.turns.ListSchedules, pb.ListSchedulesRequest(), "schedules")
+
+    async def get_schedule(self, schedule_id: str) -> pb.Schedule:
+        request = pb.GetScheduleRequest(schedule_id=schedule_id)
+        return (await self.call(self.turns.GetSchedule, request)).schedule
+
+    async def pause_schedule(self, schedule_id: str) -> pb.Schedule:
+        request = pb.PauseScheduleRequest(schedule_id=schedule_id)
+        return (await self.call(self.turns.PauseSchedule, request)).schedule
+
+    async def resume_schedule(self, schedule_id: str) -> pb.Schedule:
+        request = pb.ResumeScheduleRequest(schedule_id=schedule_id)
+        return (await self.call(self.turns.ResumeSchedule, request)).schedule
+
+    async def trigger_schedule(self, schedule_id: str, request_id: str = "") -> pb.Firing:
+        request = pb.TriggerScheduleRequest(schedule_id=schedule_id, request_id=request_id)
+        return (await self.call(self.turns.TriggerSchedule, request)).firing
+
+    async def delete_schedule(self, schedule_id: str) -> None:
+        await self.call(
+            self.turns.DeleteSchedule, pb.DeleteScheduleRequest(schedule_id=schedule_id)
+        )

@@ -98,6 +98,15 @@ class Client:
         self.put_plan = _blocking(client.put_plan)
         self.get_plan = _blocking(client.get_plan)
         self.list_plans = _blocking(client.list_plans)
+        self.list_files = _blocking(client.list_files)
+        self.get_file = _blocking(client.get_file)
+        self.create_schedule = _blocking(client.create_schedule)
+        self.get_schedule = _blocking(client.get_schedule)
+        self.list_schedules = _blocking(client.list_schedules)
+        self.pause_schedule = _blocking(client.pause_schedule)
+        self.resume_schedule = _blocking(client.resume_schedule)
+        self.trigger_schedule = _blocking(client.trigger_schedule)
+        self.delete_schedule = _blocking(client.delete_schedule)
 
     def __enter__(self) -> Self:
         return self

@@ -283,6 +283,35 @@ class McpConfig(ToolSource):
         return self
 
 
+class SandboxConfig(Section):
+    network: bool = False
+    """Commands can reach whatever the worker can, its loopback and cloud metadata included."""
+    root: str | None = None
+    """A folder to run in, read-only, in place of the worker's own system."""
+    packages: list[str] = []
+    """From conda-forge, such as `python 3.13.*`. A worker installs them when it starts."""
+    env: dict[Annotated[str, Field(pattern=r"^\w+$")], str] = {}
+    """Variables for commands. The model can read them."""
+    timeout_seconds: Annotated[float, Field(gt=0, le=DAY)] = 120
+    """For one command."""
+    memory_mib: PositiveInt = 1024
+    """For all of a command's processes together."""
+    processes: PositiveInt = 128
+    """A command's processes and threads at one time."""
+    disk_mib: PositiveInt = 256
+    """For the working folder, and as much again for a command's `/tmp`. Both take the worker's memory."""
+    files: Annotated[int, Field(ge=8, le=100_000)] = 20_000
+    """Files, folders and links in the working folder, and as many in `/tmp`."""
+    output_bytes: Annotated[int, Field(gt=0, le=2**24)] = 2**20
+    """What one command may print."""
+    policy: Policy = "allow"
+    """Whether calls of its five tools run, need approval or are refused."""
+    restricted: bool = False
+    """Only accounts whose access names it may use it."""
+    price_per_second: Dollars = Decimal(0)
+    """Dollars for each second that a command has begun. It is charged with the markup."""
+
+
 class HookConfig(Section):
     plugin: ImportPath
     """`module:name` of a `Hook` subclass."""
@@ -376,6 +405,14 @@ class LimitsConfig(Section):
     """Attempts that one worker runs at once. One account can have nine tenths."""
     context_bytes: PositiveInt = 128 * 2**20
     """Of agents, history and images that one worker's attempts have loaded. One account can have half."""
+    sandbox_calls: PositiveInt = 8
+    """Calls that one worker's sandboxes run at once. One account can have three quarters."""
+    idle_sandbox_bytes: PositiveInt = 2**30
+    """Of working folders that one worker keeps in memory between calls, for five minutes at most."""
+    schedules: PositiveInt = 100
+    """For each account."""
+    schedule_seconds: Seconds = 60
+    """The least time between two firings of a schedule."""
 
 
 class Config(Section):
@@ -387,6 +424,7 @@ class Config(Section):
     models: dict[str, ModelConfig] = {}
     tools: dict[str, PythonToolConfig] = {}
     mcp: dict[str, McpConfig] = {}
+    sandboxes: dict[str, SandboxConfig] = {}
     hooks: dict[str, HookConfig] = {}
     sinks: dict[str, SinkConfig] = {}
     turns: TurnsConfig = TurnsConfig()
@@ -405,6 +443,14 @@ class Config(Section):
         """The tool or MCP server of this name, if it takes a credential."""
         sources = (self.tools.get(name), self.mcp.get(name))
         return next((source for source in sources if source and source.credential), None)
+
+    @model_validator(mode="after")
+    def _names_each_sandbox_alone(self) -> Self:
+        if shared := self.sandboxes.keys() & {*self.tools, *self.mcp}:
+            raise ValueError(
+                f"{min(shared)!r} is a sandbox, so no tool or MCP server may have its name"
+            )
+        return self
 
     @model_validator(mode="after")
     def _gives_a_credential_one_place(self) -> Self:

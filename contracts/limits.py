@@ -28,6 +28,7 @@ ITEM_BYTES = 2 * MIB
 # The history that a fork copies.
 FORK_ITEMS = 100_000
 FORK_BYTES = 128 * MIB
+FORK_FILE_VERSIONS = 200_000
 # Its decoder keeps four copies.
 WEBP_PIXELS = 20_000_000
 IMAGE_PIXELS = 64_000_000
@@ -59,6 +60,8 @@ OPEN_DELEGATES = 16
 # Under one root turn, at all levels: those that have not ended, and all that there have been.
 OPEN_DELEGATES_IN_TREE = 64
 DELEGATES_IN_TREE = 1_000
+JOB_HANDLE_BYTES = 16 * KIB
+SCHEDULED_TEXT_BYTES = 64 * KIB
 LEASE_SECONDS = 3_600
 POLLED_ACTIONS = 100
 # Of one account, on one API process.

@@ -18,6 +18,7 @@ TOKEN_METERS = (*PROMPT_METERS, "output_tokens")
 # Some vendors charge a fee for each call, beside its tokens.
 REQUESTS = "requests"
 TOOL_CALLS = "tool_calls"
+SECONDS = "sandbox_seconds"
 
 
 def dollars(micros: int) -> str:

@@ -48,6 +48,22 @@ class Inbox:
 
 
 @dataclass(frozen=True, slots=True)
+class StartedJob:
+    tool: str
+    handle_json: str
+    # As `module:name`. It need not have the second.
+    poll: str
+    cancel: str
+    poll_seconds: float
+    timeout_seconds: float
+    start_time: datetime | None = None
+
+
+# An `unpaid` call could not be afforded, and is tried again once the others have their results.
+CallState = Literal["new", "approved", "unpaid", "started", "action", "delegate", "sleep", "job"]
+
+
+@dataclass(frozen=True, slots=True)
 class PendingCall:
     """A tool call that has no result yet."""
 
@@ -56,15 +72,16 @@ class PendingCall:
     position: int
     # The same for calls with the same name and arguments.
     digest: str
-    # An `unpaid` call could not be afforded. It is tried again once the others have their results.
-    state: Literal["new", "approved", "unpaid", "started", "action", "delegate", "sleep"] = "new"
-    # In the last three states: the action or child turn that it waits for, and for how long.
+    state: CallState = "new"
+    # In the last four states: the action or child turn that it waits for, and for how long.
     waits_for: str = ""
     deadline: datetime | None = None
     # Of a caller's tool: it may run again after a claim on it has lapsed.
     idempotent: bool = False
     # Of a priced tool, once it is admitted. The hold lasts until its result, through any reruns.
     hold_id: str = ""
+    # While this is set, to run the call is to poll its job.
+    job: StartedJob | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,6 +237,16 @@ class Progress:
 
 
 @dataclass(frozen=True, slots=True)
+class FolderState:
+    """Of a session's working folder, whose manifest is in `sandbox_files`."""
+
+    # New with each change, so that a worker can tell whether its copy is the committed one.
+    version: str = ""
+    # The files that were attached up to this position in history have been put in it.
+    attached_through: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class ContextState:
     """What a session remembers about its prompt, beside the items."""
 
@@ -251,3 +278,4 @@ class ContextState:
     tool_owners: Mapping[str, str] = field(default_factory=dict)
     # Of a fork: the session whose prompt cache it goes on using.
     cache_id: str = ""
+    folder: FolderState = FolderState()

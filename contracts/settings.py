@@ -76,6 +76,8 @@ class Settings(BaseSettings):
     """Without it, AWS's usual credential chain is used."""
     s3_secret_key: SecretStr | None = None
     """Goes with the access key."""
+    bwrap: Path | None = None
+    """The bubblewrap program, for [sandboxes](../sandbox.md). The default is `bwrap` on the `PATH`."""
     otlp_endpoint: str | None = None
     """A collector's OTLP/HTTP address, such as `http://localhost:4318`, for traces and metrics."""
     trace_content: bool = False

@@ -7,10 +7,12 @@ from temporalio.common import SearchAttributeKey
 
 TURN_WORKFLOW = "Turn"
 SWEEP_WORKFLOW = "Sweep"
+FIRING_WORKFLOW = "Firing"
 WAKE_SIGNAL = "wake"
 ATTEMPT_ACTIVITY = "run_attempt"
 CANCEL_ACTIVITY = "cancel_turn"
 SWEEP_ACTIVITY = "sweep"
+FIRE_ACTIVITY = "fire_schedule"
 # Workers notice a lost peer. Temporal's heartbeat timeout is the backstop, of this many attempt
 # timeouts: long enough for an attempt to outlive a minute's outage of Temporal itself.
 BACKSTOP_TIMEOUTS = 15
@@ -21,6 +23,8 @@ ROOT_TURN = SearchAttributeKey.for_keyword("TurngateRootTurn")
 MODEL = SearchAttributeKey.for_keyword("TurngateModel")
 WAIT_REASON = SearchAttributeKey.for_keyword("TurngateWaitReason")
 SEARCH_ATTRIBUTES = (ACCOUNT, SESSION, ROOT_TURN, MODEL, WAIT_REASON)
+# Temporal sets this on the workflows that its schedules start.
+SCHEDULED_TIME = SearchAttributeKey.for_datetime("TemporalScheduledStartTime")
 
 
 def workflow_id(turn_id: str) -> str:
@@ -58,3 +62,10 @@ class Outcome:
     # When waiting: for how long at most, and the last wake that the attempt has seen.
     seconds: float = 0
     wake: int = 0
+
+
+@dataclass(frozen=True)
+class FiringArgs:
+    schedule_id: str
+    # When Temporal meant it to fire, in ISO 8601.
+    time: str

@@ -33,6 +33,7 @@ class WaitReason(StrEnum):
     DELEGATE = "delegate"
     TIMER = "timer"
     PAUSED = "paused"
+    JOB = "job"
 
 
 class StopReason(StrEnum):

@@ -99,7 +99,8 @@ account_credit = _table(
     *_optional(Text, "plan first_grant_id"),
     *_required(Boolean, "has_own_markup", "false"),
     *_optional(Time, "anniversary renew_time due_time"),
-    *_required(BigInteger, "period_micros reckoned_sequence floor_micros expiring_micros", "0"),
+    *_required(BigInteger, "entitled_micros period_micros repaid_micros", "0"),
+    *_required(BigInteger, "reckoned_sequence floor_micros expiring_micros", "0"),
     ForeignKeyConstraint(["account_id"], ["accounts.id"]),
     ForeignKeyConstraint(["plan"], ["plans.name"]),
     _index("credit_due", "due_time", "due_time IS NOT NULL"),
@@ -405,6 +406,7 @@ artifacts = _table(
     *_required(Text, "name text_id problem", "''"),
     *_required(Integer, "pages", "0"),
     *_required(BigInteger, "text_bytes", "0"),
+    *_required(Boolean, "is_in_parts", "false"),
     _index("artifacts_to_sweep", "sweep_time", "sweep_time IS NOT NULL"),
     _index("artifacts_of_session", "root_session_id"),
 )
@@ -413,6 +415,42 @@ artifact_shares = _table(
     "root_session_id artifact_id",
     *_required(Text, "root_session_id artifact_id"),
     _index("shares_of_artifact", "artifact_id"),
+)
+sandbox_files = _table(
+    "sandbox_files",
+    "session_id start_position path",
+    *_required(Text, "session_id kind sha256 artifact_id"),
+    *_required(LargeBinary, "path target"),
+    *_required(BigInteger, "start_position modify_nanoseconds size_bytes artifact_offset"),
+    *_required(Integer, "mode"),
+    *_optional(BigInteger, "end_position"),
+    *_optional(Time, "end_time"),
+    CheckConstraint("kind IN ('file', 'folder', 'link')"),
+    _unique("current_files", "session_id path", "end_position IS NULL"),
+    _index("files_to_prune", "end_time", "end_time IS NOT NULL"),
+)
+job_cancels = _table(
+    "job_cancels",
+    "call_id",
+    *_required(Text, "call_id"),
+    *_required(JSON, "context job"),
+    *_required(Integer, "tries", "0"),
+    *_required(Time, "due_time", "now()"),
+    _index("job_cancels_due", "due_time"),
+)
+schedules = _table(
+    "schedules",
+    "id",
+    *_required(Text, "id account_id cron time_zone session_id agent_name user_name turn_id"),
+    *_required(JSON, "input"),
+    *_required(Boolean, "is_paused"),
+    *_required(Time, "create_time handled_time next_time"),
+    *_required(LargeBinary, "last_firing"),
+    *_required(BigInteger, "version"),
+    *_optional(Time, "send_time"),
+    _index("schedules_of_account", "account_id id"),
+    _index("schedules_of_session", "session_id"),
+    _index("schedules_to_send", "send_time", "send_time IS NOT NULL"),
 )
 
 model_calls = _table(

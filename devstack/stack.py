@@ -11,6 +11,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
@@ -21,7 +22,7 @@ from typing import Any, Self
 from ..contracts.errors import SetupError
 from ..contracts.temporal import SEARCH_ATTRIBUTES
 from ..contracts.text import one_line
-from .install import programs
+from ..isolation.programs import BUBBLEWRAP, programs
 from .processes import Process, as_user
 
 HOST = "127.0.0.1"
@@ -146,6 +147,9 @@ class Stack:
             self.postgres.launch()
         for process in self.processes:
             process.wait_until_ready()
+        if sys.platform == "linux":
+            given = self._given.get("TURNGATE_BWRAP")
+            self.env["TURNGATE_BWRAP"] = given or str(programs(BUBBLEWRAP) / "bwrap")
         services = ("TURNGATE_DATABASE_", "TURNGATE_TEMPORAL_", "TURNGATE_S3_")
         self.env = {k: v for k, v in self._given.items() if k.startswith(services)} | self.env
         return dict(self.env)

@@ -15,8 +15,8 @@ from turngate.client import AsyncClient, TurngateError, pb
 from turngate.contracts.errors import SetupError
 from turngate.contracts.money import dollars
 from turngate.contracts.proxies import loopback_exemption
-from turngate.devstack.install import programs
 from turngate.devstack.processes import Process
+from turngate.isolation.programs import programs
 from turngate.testing import Call, DevServer, Reply, Simulator
 
 TOOLS = """

@@ -6,7 +6,9 @@ RUN python -m venv /opt/turngate \
 
 FROM python:3.11.14-slim-bookworm
 COPY --from=build /opt/turngate /opt/turngate
-RUN useradd --uid 10001 --create-home turngate
+RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --create-home turngate
 ENV PATH=/opt/turngate/bin:$PATH
 USER 10001
 WORKDIR /home/turngate

@@ -12,25 +12,33 @@ from ..contracts.history import Content
 from ..rules.function_results import MAX_YIELDED, drained, result_content
 
 
-async def run_function(call: partial[Any], threads: Executor | None = None) -> list[Content]:
+async def _in_thread(
+    threads: Executor | None, function: Callable[..., Any], argument: object
+) -> Any:
+    in_context = partial(contextvars.copy_context().run, function, argument)
+    return await asyncio.get_running_loop().run_in_executor(threads, in_context)
+
+
+async def call_function(call: partial[Any], threads: Executor | None = None) -> Any:
     """Raises only what the function raises. A plain function runs in a thread, so it may block."""
-
-    async def in_thread(function: Callable[..., Any], argument: object) -> Any:
-        in_context = partial(contextvars.copy_context().run, function, argument)
-        return await asyncio.get_running_loop().run_in_executor(threads, in_context)
-
-    value = call() if inspect.iscoroutinefunction(call) else await in_thread(_call, call)
+    value = call() if inspect.iscoroutinefunction(call) else await _in_thread(threads, _call, call)
     while inspect.isawaitable(value):
         value = await value
     if isinstance(value, AsyncIterator):
         value = await _drained_async(value)
-    if isinstance(value, Iterator):
-        value = await in_thread(drained, value)
+    return await _in_thread(threads, drained, value) if isinstance(value, Iterator) else value
+
+
+async def content_of(value: object, threads: Executor | None = None) -> list[Content]:
     if isinstance(value, str):
         return result_content(value)
     # Writing out a large value would hold up the event loop.
-    content: list[Content] = await in_thread(result_content, value)
+    content: list[Content] = await _in_thread(threads, result_content, value)
     return content
+
+
+async def run_function(call: partial[Any], threads: Executor | None = None) -> list[Content]:
+    return await content_of(await call_function(call, threads), threads)
 
 
 def _call(call: partial[Any]) -> Any:

@@ -26,6 +26,7 @@ from ..process.runtime import Runtime, load_runtime
 from ..providers.http import http_client
 from ..service.access import admin_keys
 from ..tools.mcp_connection import Connection
+from ..tools.sandbox import checking
 from ..tools.tool import Unreachable
 from . import secret_keys
 from .model_trials import Trial
@@ -137,12 +138,15 @@ async def diagnose(
 
     async def configuration() -> str:
         config, http = load_config(path), await stack.enter_async_context(http_client())
-        runtime = await stack.enter_async_context(aclosing(load_runtime(config, http)))
+        runtime = load_runtime(config, http, bwrap=settings.bwrap)
+        await stack.enter_async_context(aclosing(runtime))
         checks.extend(
             (f"provider {name}", partial(_provider, http, name, provider.base_url))
             for name, provider in config.providers.items()
         )
         checks.extend((f"MCP server {name}", partial(_mcp, name, config)) for name in config.mcp)
+        for name, backend in runtime.sandboxes.items():
+            checks.append((f"sandbox {name}", partial(checking.check, name, backend)))
         for name in _model_names(runtime) if with_models else ():
             trials.append(Trial(runtime, name))
             checks.append((f"model {name}", trials[-1].run))

@@ -91,6 +91,7 @@ _QUERIES = {
                     SELECT id, account_id, root_id AS session_id FROM sessions
                     UNION ALL SELECT id, account_id, session_id FROM turns
                     UNION ALL SELECT id, account_id, session_id FROM actions
+                    UNION ALL SELECT id, account_id, session_id FROM schedules
                     UNION ALL SELECT id, account_id, root_session_id FROM artifacts
                     UNION ALL SELECT id, account_id, s.root_session_id
                         FROM artifacts JOIN artifact_shares s ON artifact_id = id
@@ -100,6 +101,17 @@ _QUERIES = {
             UNION ALL SELECT c.id, format('%s made it, and %s paid', c.account_id, l.account_id)
             FROM model_calls c JOIN ledger l ON l.model_call_id = c.id
             WHERE c.account_id <> l.account_id)""",
+    # Content may expire, but nothing else may take it from a session that has the file.
+    "working folder": """
+        SELECT DISTINCT f.session_id, format('a file is in artifact %s, which is not whole and its own',
+            f.artifact_id)
+        FROM sandbox_files f JOIN sessions s ON s.id = f.session_id
+        LEFT JOIN artifacts a ON a.id = f.artifact_id
+        WHERE end_position IS NULL AND f.artifact_id <> '' AND s.delete_time IS NULL
+        AND a.state IS DISTINCT FROM 'expired' AND (a.state = 'ready' AND a.account_id = s.account_id
+            AND artifact_offset + f.size_bytes <= a.size_bytes
+            AND (a.root_session_id = s.root_id OR EXISTS (SELECT FROM artifact_shares
+                WHERE (root_session_id, artifact_id) = (s.root_id, a.id)))) IS NOT TRUE""",
     "artifact quota": """
         SELECT id, format('%s bytes are counted, and its artifacts have %s', artifact_bytes, total)
         FROM accounts LEFT JOIN (SELECT account_id AS id, sum(size_bytes) AS total FROM artifacts

@@ -23,9 +23,11 @@ from ..credentials.vault import Vault
 from ..db.database import Database, open_database
 from ..dispatch import connection
 from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.schedules import Clocks
 from ..dispatch.workflows import Workflows
 from ..providers.http import http_client
 from ..tools.mcp_pool import McpPool
+from ..tools.sandbox.cache import FolderCache
 from ..turns.deltas import DeltaWriter
 from ..turns.writer import Writer
 from .drain import Drain
@@ -46,14 +48,16 @@ class Node:
         """Only a node that runs turns has `http`, for providers and sinks."""
         self.id = f"{os.getpid()}@{socket.gethostname()}/{secrets.token_hex(4)}"
         self.settings, self.database, self.temporal, self.http = settings, database, temporal, http
-        self.runtime = load_runtime(config, http)
+        self.runtime = load_runtime(config, http, bwrap=settings.bwrap)
         self.pool = database.pool
         self.bucket = Bucket(settings)
         timeout = config.turns.attempt_timeout_seconds
         self.workflows = Workflows(temporal, settings.temporal_task_queue, timeout)
+        self.clocks = Clocks(temporal, settings.temporal_task_queue)
         self.writer = Writer(database, Dispatcher(database, self.workflows))
         self.deltas = DeltaWriter(database, settings.busy_streams)
         self.mcp = McpPool()
+        self.folders = FolderCache(config.limits)
         keys = SecretKeys(settings)
         refresher = Refresher(database, keys, http, self.id) if http else None
         self.vault = Vault(self.pool, keys, refresher)
@@ -91,9 +95,11 @@ class Node:
                 if config == self.config:
                     log.info("the configuration is unchanged")
                     return
-                self.runtime = await asyncio.to_thread(
-                    load_runtime, config, self.http, self.runtime
+                runtime = await asyncio.to_thread(
+                    load_runtime, config, self.http, self.runtime, self.settings.bwrap
                 )
+                await runtime.check_sandboxes()
+                self.runtime = runtime
             except SetupError as error:
                 log.error("the old configuration stays in use", error=str(error))
                 return
@@ -110,4 +116,6 @@ async def open_node(settings: Settings, config: Config, *, runs_turns: bool) -> 
         node = Node(settings, config, database, temporal, http)
         stack.push_async_callback(lambda: node.runtime.aclose())
         stack.push_async_callback(node.mcp.close)
+        stack.callback(node.folders.close)
+        await node.runtime.check_sandboxes()
         yield node

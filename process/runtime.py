@@ -15,6 +15,9 @@ from ..providers.provider import Provider, Unconfigured
 from ..tools.functions import load_functions
 from ..tools.hook_runner import Hooks
 from ..tools.mcp_pool import load_sdk
+from ..tools.sandbox import checking
+from ..tools.sandbox.bubblewrap import Bubblewrap
+from ..tools.sandbox.folder import Backend
 from ..tools.tool import ExternalTool
 
 
@@ -25,6 +28,7 @@ class Runtime:
     # The rest is loaded only where turns run. An API process needs no key, tool or hook.
     providers: dict[str, Provider] = field(default_factory=dict)
     functions: dict[str, ExternalTool] = field(default_factory=dict)
+    sandboxes: dict[str, Backend] = field(default_factory=dict)
     hooks: Hooks = field(default_factory=lambda: Hooks({}, Path()))
     # Providers of earlier readings, which running attempts may still use.
     retired: tuple[Provider, ...] = ()
@@ -33,13 +37,21 @@ class Runtime:
         """One that this worker lacks fails as transient: a deployment may be half rolled out."""
         return self.providers.get(name) or Unconfigured(name)
 
+    async def check_sandboxes(self) -> None:
+        """Raises SetupError."""
+        for name, backend in self.sandboxes.items():
+            await checking.check(name, backend)
+
     async def aclose(self) -> None:
         for provider in (*self.providers.values(), *self.retired):
             await provider.close()
 
 
 def load_runtime(
-    config: Config, http: aiohttp.ClientSession | None, earlier: Runtime | None = None
+    config: Config,
+    http: aiohttp.ClientSession | None,
+    earlier: Runtime | None = None,
+    bwrap: Path | None = None,
 ) -> Runtime:
     """With `http`, one that can run turns. Raises SetupError, and leaves `earlier` as it is."""
     catalog = Catalog(config)
@@ -67,4 +79,9 @@ def load_runtime(
     for name, sink in config.sinks.items():
         signers_of(name, sink)
     hooks = Hooks(config.hooks, config.folder)
-    return Runtime(config, catalog, providers, load_functions(config), hooks, tuple(retired))
+    sandboxes: dict[str, Backend] = {
+        name: Bubblewrap(name, sandbox, config.folder, bwrap)
+        for name, sandbox in config.sandboxes.items()
+    }
+    functions = load_functions(config)
+    return Runtime(config, catalog, providers, functions, sandboxes, hooks, tuple(retired))

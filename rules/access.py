@@ -23,7 +23,9 @@ class Access:
 
     def allows_tool(self, config: Config, name: str) -> bool:
         """Names that the configuration does not have, such as the built-in tools', are allowed."""
-        sources = [table[name] for table in (config.tools, config.mcp) if name in table]
+        sources = [
+            each[name] for each in (config.tools, config.mcp, config.sandboxes) if name in each
+        ]
         is_providers = any(name in model.provider_tools for model in config.models.values())
         if self.tools and (sources or is_providers):
             return name in self.tools

@@ -35,8 +35,16 @@ class Subscription(NamedTuple):
     monthly_credit_micros: int = 0
     anniversary: datetime | None = None
     renew_time: datetime | None = None
-    # What the account has been granted for this period, less what changes of plan took back.
+    # The credit that the account should have had in this period, and what it has had and kept. The
+    # second is the higher after a downgrade, by what was spent or is held.
+    entitled_micros: int = 0
     period_micros: int = 0
+    # The part of that which paid back the credit line.
+    repaid_micros: int = 0
+
+    @property
+    def excess_micros(self) -> int:
+        return max(self.period_micros - self.entitled_micros, 0)
 
 
 class Credit(NamedTuple):

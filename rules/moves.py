@@ -22,7 +22,12 @@ TRANSITIONS: dict[State, set[State]] = {
 }
 
 # The states in which a tool call makes its turn wait. The first that is present names the wait.
-_WAITS = {"action": WaitReason.ACTION, "delegate": WaitReason.DELEGATE, "sleep": WaitReason.TIMER}
+_WAITS = {
+    "action": WaitReason.ACTION,
+    "delegate": WaitReason.DELEGATE,
+    "job": WaitReason.JOB,
+    "sleep": WaitReason.TIMER,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +80,9 @@ def next_move(progress: Progress, now: datetime) -> Move:
     """This reads only what is stored, so an attempt after a crash takes a live one's path."""
     calls = progress.tools.pending
     if progress.ending and progress.ending.state is not State.COMPLETED:
-        return progress.ending
+        # Lack of money is no reason to cut off a call that has been paid for.
+        started = [call for call in calls if call.state == "started" and progress.ending.shortfall]
+        return RunTools(started) if started else progress.ending
     if progress.credentials.asked:
         return _wait_for_credentials(progress, now)
     if runnable := [call for call in calls if call.state not in (*_WAITS, "unpaid")]:

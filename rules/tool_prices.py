@@ -1,14 +1,14 @@
 """What an account pays for the operator's tools.
 
-A turn keeps a tariff under a Python tool's name, under `SERVER.TOOL` for one tool of an MCP server,
-and under `SERVER.` for that server's other tools.
+A turn keeps a tariff under a Python tool's or a sandbox's name, under `SERVER.TOOL` for one tool of an
+MCP server, and under `SERVER.` for that server's other tools.
 """
 
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 
 from ..contracts.config import Config
-from ..contracts.money import TOOL_CALLS, Price, Tariff
+from ..contracts.money import SECONDS, TOOL_CALLS, Price, Tariff
 
 
 def tariffs(
@@ -16,14 +16,16 @@ def tariffs(
 ) -> dict[str, Tariff]:
     """For the tools and servers of these names. `plan` has its own prices, in dollars."""
 
-    def tariff(cost: Decimal, own: Decimal | None) -> Tariff:
-        rates = {} if own is None else {TOOL_CALLS: own.scaleb(6)}
-        return Tariff({"": Price({TOOL_CALLS: cost.scaleb(6)})}, markup_percent, plan_rates=rates)
+    def tariff(cost: Decimal, own: Decimal | None, meter: str = TOOL_CALLS) -> Tariff:
+        rates = {} if own is None else {meter: own.scaleb(6)}
+        return Tariff({"": Price({meter: cost.scaleb(6)})}, markup_percent, plan_rates=rates)
 
     found = {}
     for name in names:
         if (function := config.tools.get(name)) and (function.price or plan.get(name)):
             found[name] = tariff(function.price, plan.get(name))
+        if (box := config.sandboxes.get(name)) and (box.price_per_second or plan.get(name)):
+            found[name] = tariff(box.price_per_second, plan.get(name), SECONDS)
         if server := config.mcp.get(name):
             costs = {f"{name}.": server.price} | {
                 f"{name}.{tool}": rules.price

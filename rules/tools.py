@@ -63,6 +63,11 @@ def with_call(tools: Tools, changed: PendingCall) -> Tools:
     return replace(tools, pending=tuple(pending))
 
 
+def is_behind_unpaid(tools: Tools, call_id: str) -> bool:
+    position = pending_call(tools, call_id).position
+    return any(call.state == "unpaid" and call.position < position for call in tools.pending)
+
+
 def keeps_failing(tools: Tools, call: PendingCall) -> bool:
     failing, times = tools.failing
     return failing == call.digest and times >= MAX_IDENTICAL_FAILURES

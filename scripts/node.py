@@ -3,7 +3,7 @@
 import os
 import sys
 
-from turngate.devstack.install import programs
+from turngate.isolation.programs import programs
 
 os.environ["PATH"] = f"{programs(['nodejs ==24.16.0'])}{os.pathsep}{os.environ['PATH']}"
 os.execvp(sys.argv[1], sys.argv[1:])

@@ -21,6 +21,7 @@ SECTIONS = {
     "`[models.NAME.profile]`": config.OpenModelProfile,
     "`[tools.NAME]`": config.PythonToolConfig,
     "`[mcp.NAME]`": config.McpConfig,
+    "`[sandboxes.NAME]`": config.SandboxConfig,
     "`[hooks.NAME]`": config.HookConfig,
     "`[sinks.NAME]`": config.SinkConfig,
     "`[turns]`": config.TurnsConfig,

@@ -10,16 +10,18 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from ..activities.attempt import TurnActivities
 from ..activities.guard import TICKS_PER_TIMEOUT
+from ..activities.schedules import Firings
 from ..activities.sweep import Sweep
 from ..activities.upkeep import Upkeep
 from ..contracts.errors import SetupError
 from ..db.notifications import ATTEMPTS
 from ..dispatch import connection
 from ..process.node import Node
+from ..workflows.firing import FiringWorkflow
 from ..workflows.sweep import SweepWorkflow
 from ..workflows.turn import LONGEST_ATTEMPT, TurnWorkflow
 
-WORKFLOWS = [TurnWorkflow, SweepWorkflow]
+WORKFLOWS = [TurnWorkflow, SweepWorkflow, FiringWorkflow]
 
 
 def _worker(node: Node) -> Worker:
@@ -32,7 +34,12 @@ def _worker(node: Node) -> Worker:
         # By default it is a hash of every loaded module, which is slow and tells an SRE nothing.
         build_id=version("turngate"),
         workflows=WORKFLOWS,
-        activities=[activities.run_attempt, activities.cancel_turn, Sweep(node).run],
+        activities=[
+            activities.run_attempt,
+            activities.cancel_turn,
+            Sweep(node).run,
+            Firings(node).fire,
+        ],
         # The tests replay every path in the sandbox. Here it would only add CPU to each turn.
         workflow_runner=UnsandboxedWorkflowRunner(),
         max_concurrent_activities=node.config.limits.attempts,

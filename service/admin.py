@@ -26,7 +26,8 @@ _ACCOUNT_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:@+|-]{0,127}")
 
 
 def _setting_terms(request: pb.CreateAccountRequest | pb.UpdateAccountRequest) -> Decision:
-    return partial(set_terms, account_id=request.account_id, terms=account_terms(request.terms))
+    terms, is_new = account_terms(request.terms), isinstance(request, pb.CreateAccountRequest)
+    return partial(set_terms, account_id=request.account_id, terms=terms, is_new=is_new)
 
 
 async def _create(account_id: str, connection: Connection) -> Snapshot:
@@ -139,6 +140,9 @@ class Admin(Handlers):
 
     async def put_plan(self, request: pb.PutPlanRequest, _: Caller) -> pb.Plan:
         check_plan(self.node.runtime, request.plan)
+        # A renewal that is late must still be of the credit that the plan had then.
+        for account_id in await grants.due_to_renew(self.pool, request.plan.name):
+            await self.writer.apply(partial(credit.reckon, account_id=account_id))
         await self.writer.apply(partial(put_plan, plan=request.plan))
         return request.plan
 

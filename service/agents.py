@@ -23,6 +23,7 @@ from ..rules.schemas import first_bad_schema
 from ..rules.terms import terms_for
 from ..rules.tools import SAFE_NAME
 from ..tools import builtins
+from ..tools.sandbox import tools as sandbox
 from . import checks
 
 _LONGEST_TIMEOUT = 3650 * DAY
@@ -90,6 +91,7 @@ def check_tool_choice(runtime: Runtime, agent: pb.Agent, choice: str) -> None:
     refs = [ref.name for ref in agent.tools if ref.policy != pb.TOOL_POLICY_DENY]
     names = [name for name in refs if name in config.tools or name in builtins.NAMES]
     names += [tool.name for tool in agent.caller_tools if tool.policy != pb.TOOL_POLICY_DENY]
+    names += sandbox.NAMES if any(name in config.sandboxes for name in refs) else ()
     names += ["delegate"] * bool(agent.sub_agents)
     choices = dict.fromkeys(["auto", "none", *["required"] * bool(refs or names), *names])
     may_be_a_servers = SAFE_NAME.fullmatch(choice) and any(name in config.mcp for name in refs)
@@ -212,7 +214,7 @@ def _check_tools(
         f"{path}.tools", [*agent.tools, *agent.caller_tools], limits.TOOLS - len(builtins.IMPLIED)
     )
     run_by_provider = {name for model in models for name in model.provider_tools}
-    known = {*builtins.NAMES, *config.tools, *config.mcp, *run_by_provider}
+    known = {*builtins.NAMES, *config.tools, *config.mcp, *config.sandboxes, *run_by_provider}
     names = [ref.name for ref in agent.tools]
     for index, ref in enumerate(agent.tools):
         field = f"{path}.tools[{index}]"
@@ -226,8 +228,10 @@ def _check_tools(
             raise Invalid(f"{field}.policy", "is not a ToolPolicy")
         if ref.name in run_by_provider and ref.policy == pb.TOOL_POLICY_ASK:
             raise Invalid(f"{field}.policy", "the provider runs this tool without asking")
+    if len(sandboxes := config.sandboxes.keys() & names) > 1:
+        raise Invalid(f"{path}.tools", "may have only one sandbox, since a session has one folder")
     # A caller's tool that took a listed tool's name would not take its policy.
-    reserved = [*builtins.IMPLIED, *names]
+    reserved = [*builtins.IMPLIED, *names, *(sandbox.NAMES if sandboxes else ())]
     _check_names(f"{path}.caller_tools", (tool.name for tool in agent.caller_tools), reserved)
     for index, tool in enumerate(agent.caller_tools):
         field = f"{path}.caller_tools[{index}]"

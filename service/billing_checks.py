@@ -124,11 +124,12 @@ def _check_tool_price(config: Config, tool: str, price: str) -> None:
     checks.name("plan.tool_prices", tool)
     path = f"plan.tool_prices[{tool}]"
     of_server = any(tool.startswith(f"{name}.") and tool != f"{name}." for name in config.mcp)
-    if not (tool in config.tools or tool in config.mcp or of_server):
+    known = [*config.tools, *config.mcp, *config.sandboxes]
+    if not (tool in known or of_server):
         if any(tool in model.provider_tools for model in config.models.values()):
             raise Invalid(
                 path, "the provider runs this tool, so its price is among the model's rates"
             )
-        names = ", ".join([*config.tools, *config.mcp])
+        names = ", ".join(known)
         raise Invalid(path, f"unknown tool; use {names}" if names else "no tools are configured")
     _decimal(path, price, _DOLLARS)

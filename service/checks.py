@@ -13,8 +13,9 @@ from ..contracts.text import byte_size
 # Of a request's own string fields, these are not names.
 _LONGER = {
     "reason": limits.REASON_BYTES,
-    "page_token": 8 * limits.KIB,
+    "page_token": 9 * limits.KIB,
     "cursor": limits.KIB,
+    "path": 2 * limits.KIB,
     "secret": limits.SECRET_BYTES,
 }
 # A hundred characters.

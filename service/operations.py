@@ -19,11 +19,13 @@ from .billing import Billing
 from .chats import Chats
 from .conversations import Conversations
 from .credentials import Credentials
+from .files import Files
 from .finding import Finding
 from .paging import Page
 from .polling import Polling
 from .refused_tries import RefusedTries
 from .responses import Responses
+from .schedules import Schedules
 from .session_tokens import ALLOWED_RPCS, SessionTokens, confine, redacted
 from .sessions import Sessions
 from .stored_agents import StoredAgents
@@ -36,6 +38,8 @@ _GROUPS = (
     SessionTokens,
     Turns,
     Finding,
+    Files,
+    Schedules,
     StoredAgents,
     Users,
     Credentials,

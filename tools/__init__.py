@@ -2,5 +2,7 @@
 
 from ..contracts.history import File, Image
 from .context import CredentialRefused, ToolContext, ToolError
+from .file_streams import FileStream
+from .jobs import Job
 
-__all__ = ["CredentialRefused", "File", "Image", "ToolContext", "ToolError"]
+__all__ = ["CredentialRefused", "File", "FileStream", "Image", "Job", "ToolContext", "ToolError"]

@@ -29,50 +29,50 @@ _TEXT = {"type": "string", "minLength": 1}
 _NAME = {"type": "string", "pattern": r"^[^\x00-\x1f]{1,100}$"}
 
 
-def _spec(name: str, description: str, required: Arguments, /, **optional: Arguments) -> ToolSpec:
+def spec(name: str, description: str, required: Arguments, /, **optional: Arguments) -> ToolSpec:
     schema = {"properties": required | optional, "required": list(required)}
     return ToolSpec(name, description, {"type": "object", **schema, "additionalProperties": False})
 
 
 _FIXED = [
-    _spec(
+    spec(
         "ask_user",
         "Ask the user a question and wait for the answer. With choices, it is one of them.",
         {"question": _TEXT},
         choices={"type": "array", "items": _TEXT, "maxItems": 50},
     ),
-    _spec(
+    spec(
         "sleep",
         "Wait for some time. New input ends the wait early.",
         {"seconds": {"type": "number", "minimum": 0, "maximum": 30 * DAY}},
     ),
-    _spec(
+    spec(
         "wait_for_input", "End your turn and wait for input. Your last message is your reply.", {}
     ),
-    _spec(
+    spec(
         "memory_read",
         "Read notes that were kept from earlier sessions. Without names, list the notes.",
         {},
         names={"type": "array", "items": _NAME, "maxItems": 20},
     ),
-    _spec(
+    spec(
         "memory_write",
         "Keep a note for later sessions, replacing any of that name. Empty text deletes it.",
         {"name": _NAME, "text": {"type": "string"}},
     ),
-    _spec(
+    spec(
         "ask_parent",
         "End your turn with a question for the agent that gave you this task.",
         {"question": _TEXT},
     ),
-    _spec(
+    spec(
         "read_artifact",
         "Read a page of a long tool output or of a file, which is stored as an artifact.",
         {"artifact_id": _NAME},
         offset={"type": "integer", "minimum": 0, "description": "In bytes."},
     ),
 ]
-SPECS = {spec.name: spec for spec in _FIXED}
+SPECS = {each.name: each for each in _FIXED}
 # These come with sub-agents, with being a named delegate, and with the first stored output.
 IMPLIED = ("delegate", "ask_parent", "read_artifact")
 NAMES = {*SPECS, "delegate"}
@@ -89,8 +89,8 @@ class Builtins:
     def tool(self, name: str) -> InternalTool | ExternalTool:
         if name == "read_artifact":
             return ExternalTool(SPECS[name], ToolRules(idempotent=True), self.read_artifact)
-        spec = self._delegate_spec() if name == "delegate" else SPECS[name]
-        return InternalTool(spec, ToolRules(), getattr(self, name))
+        offered = self._delegate_spec() if name == "delegate" else SPECS[name]
+        return InternalTool(offered, ToolRules(), getattr(self, name))
 
     def caller_tool(self, tool: pb.CallerTool) -> InternalTool:
         def apply(turn: TurnDraft, call: Call, _: Arguments) -> None:
@@ -159,7 +159,7 @@ class Builtins:
         agents = self.setup.agent.sub_agents
         listed = "".join(f"\n- {agent.name}: {agent.description}" for agent in agents)
         resume = "Names the delegate, so that it can ask you back and remembers its earlier tasks."
-        return _spec(
+        return spec(
             "delegate",
             f"Give a task to another agent, which sees nothing else, and get its reply. Agents:{listed}",
             {"agent": {"type": "string", "enum": [agent.name for agent in agents]}, "task": _TEXT},

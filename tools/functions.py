@@ -1,5 +1,7 @@
 """The operator's Python functions as tools."""
 
+import inspect
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,10 +13,11 @@ from ..contracts.config import Config, PythonToolConfig, first_problem
 from ..contracts.history import Call
 from ..contracts.models import ToolSpec
 from ..credentials.vault import Credential
-from ..isolation.functions import run_function
+from ..isolation.functions import call_function
 from ..isolation.threads import BLOCKING_CALLS
 from ..rules.signatures import Signature
 from .context import ToolContext, ToolError
+from .jobs import result_of
 from .tool import ExternalTool, Result, load_plugin
 
 
@@ -36,8 +39,12 @@ def _tool(name: str, rules: PythonToolConfig, function: Callable[..., Any]) -> E
             bound = signature.bind(call.arguments, context)
         except ValidationError as error:
             raise ToolError(f"Invalid arguments: {first_problem(error)}") from None
-        return Result(await run_function(bound, BLOCKING_CALLS))
+        return await result_of(await call_function(bound, BLOCKING_CALLS), name, context)
 
     spec = ToolSpec(name, signature.description, signature.parameters)
     needs = name if rules.credential else ""
-    return ExternalTool(spec, rules, run, credential_name=needs, billed_as=name)
+    # The hint may be a string, or a union.
+    starts_jobs = bool(re.search(r"\bJob\b", str(inspect.signature(function).return_annotation)))
+    return ExternalTool(
+        spec, rules, run, credential_name=needs, billed_as=name, starts_jobs=starts_jobs
+    )

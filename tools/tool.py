@@ -3,35 +3,49 @@
 import asyncio
 import importlib
 import sys
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from ..contracts.config import ToolRules
 from ..contracts.errors import SetupError
-from ..contracts.history import Call, Content, File, Text
+from ..contracts.history import Artifact, Call, Content, File, Text
 from ..contracts.models import ToolSpec
+from ..contracts.money import TOOL_CALLS
+from ..contracts.progress import StartedJob
 from ..contracts.text import one_line
 from ..credentials.vault import Credential
 from ..isolation.secrecy import Secrets
 from ..turns.drafts import TurnDraft
 from .context import ToolContext
+from .file_streams import FileStream
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    content: Sequence[Content]
+    # An artifact here has been stored already.
+    content: Sequence[Content | Artifact]
     is_error: bool = False
+    # With an error: the call may have had effects that it does not report.
+    is_unknown: bool = False
+    # What it is charged for, even with an error. By default that is one call, if it succeeds.
+    uses: Mapping[str, int] | None = None
+    # A decision that is committed together with the result, just before it.
+    commit: Callable[[TurnDraft], None] | None = None
+    # Files that have yet to be read.
+    streams: Sequence[FileStream] = ()
+    # If set, there is no result yet, and the turn polls this for one.
+    job: StartedJob | None = None
 
     def without(self, secrets: Secrets) -> "Result":
-        def cleaned(part: Content) -> Content:
+        def cleaned(part: Content | Artifact) -> Content | Artifact:
             if isinstance(part, File):
                 return File(secrets.hide(part.data), secrets.hide(part.name))
             return Text(secrets.hide(part.text)) if isinstance(part, Text) else part
 
-        return Result([cleaned(part) for part in self.content], self.is_error)
+        return replace(self, content=[cleaned(part) for part in self.content])
 
 
 class Unreachable(Exception):
@@ -56,6 +70,10 @@ class ExternalTool:
     credential_name: str = ""
     # Its name in prices and usage records. Empty for a tool that cannot have a price.
     billed_as: str = ""
+    # The most that one call can be charged for, by meter.
+    most_uses: Mapping[str, int] = field(default_factory=lambda: {TOOL_CALLS: 1})
+    # A call is then never interrupted, so that the job which it starts can be cancelled.
+    starts_jobs: bool = False
 
 
 @dataclass(frozen=True, slots=True)

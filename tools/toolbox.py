@@ -19,6 +19,7 @@ from .builtins import Builtins
 from .context import CredentialRefused
 from .keychain import Keychain
 from .mcp_pool import McpPool, Server
+from .sandbox.tools import Sandbox
 from .tool import ExternalTool, Tool, Unreachable
 
 _POLICIES: dict[int, Policy] = {pb.TOOL_POLICY_ASK: "ask", pb.TOOL_POLICY_DENY: "deny"}
@@ -182,6 +183,7 @@ async def open_toolbox(
     functions: Mapping[str, ExternalTool],
     pool: McpPool,
     keychain: Keychain,
+    sandboxes: Mapping[str, Sandbox],
 ) -> AsyncIterator[Toolbox]:
     """Built-in and caller's tools keep their names. Where others collide, the later is mapped."""
     agent, session, user = own.setup.agent, turn.session, turn.row.user_name
@@ -200,6 +202,9 @@ async def open_toolbox(
             box.add(own.tool(name), "", refs.get(name))
     for caller_tool in agent.caller_tools:
         box.add(own.caller_tool(caller_tool), "caller", pb.ToolRef(policy=caller_tool.policy))
+    for name, sandbox in sandboxes.items():
+        for tool in sandbox.tools():
+            box.add(tool, name, refs[name])
     for name, ref in refs.items():
         if name in functions:
             box.add(functions[name], "python", ref)

@@ -14,7 +14,7 @@ from .drafts import TurnDraft
 from .endings import cancel, end_turn, release
 from .history import take_input
 from .model_calls import leave_line
-from .tool_calls import finish_call, finish_unknown
+from .tool_calls import finish_call, finish_unknown, mark
 
 # How soon the reconciler first asks whether a running or waiting turn still has a workflow.
 FIRST_CHECK = timedelta(seconds=20)
@@ -75,6 +75,8 @@ def park(turn: TurnDraft, wait: Wait) -> None:
 def _end_wait(turn: TurnDraft, call: PendingCall) -> None:
     if call.state == "delegate":
         cancel(turn.draft.turn(call.waits_for), "it did not end in time")
+    elif call.state == "job":
+        mark(turn, call.call_id, "approved")
     elif call.state == "sleep":
         is_early = call.deadline and call.deadline > turn.now
         finish_call(turn, call.call_id, "Woken by new input." if is_early else "Slept.")

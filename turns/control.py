@@ -54,7 +54,7 @@ def start_turn(
     elif len(session.row.queue) >= max_waiting:
         raise OverLimit(f"session {session.id} already has {max_waiting} turns queued")
     else:
-        turn = _enqueue(session, new, setup, busy)
+        turn = enqueue(session, new, setup, busy)
     return {
         "session_id": session.id,
         "turn_id": turn.id,
@@ -75,8 +75,8 @@ def _setup(session: SessionDraft, terms_for: TermsFor) -> TurnSetup:
     return TurnSetup(agent, replace(terms, agent_name=stored.name, agent_version=stored.version))
 
 
-def _enqueue(
-    session: SessionDraft, new: NewInput, setup: TurnSetup, busy: TurnDraft | None
+def enqueue(
+    session: SessionDraft, new: NewInput, setup: TurnSetup, busy: TurnDraft | None = None
 ) -> TurnDraft:
     message, interrupts = new.message, new.if_busy == pb.IF_BUSY_INTERRUPT
     carried = _interrupt(busy) if busy and interrupts else ()

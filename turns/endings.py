@@ -98,9 +98,9 @@ def _answer_pending_calls(turn: TurnDraft) -> None:
     for action_id in turn.credentials.asked:
         close_action(turn, action_id, pb.ActionResolved(outcome="closed"))
     for call in turn.tools.pending:
-        has_begun = call.state == "started"
+        has_begun = call.state == "started" or call.job is not None
         if call.state == "action":
-            has_begun = close_action(turn, call.waits_for, pb.ActionResolved(outcome="closed"))
+            has_begun |= close_action(turn, call.waits_for, pb.ActionResolved(outcome="closed"))
         result = OUTCOME_UNKNOWN if has_begun else NOT_COMPLETED
         finish_call(turn, call.call_id, result, is_error=True, is_unknown=has_begun)
 
@@ -109,6 +109,8 @@ def _reply_to_parent(parent: TurnDraft, child_id: str, ending: End, output: str)
     [call] = [call for call in parent.tools.pending if call.waits_for == child_id]
     reply, is_error = delegate_reply(ending, output)
     finish_call(parent, call.call_id, reply, is_error=is_error)
+    if ending.shortfall and parent.progress.needs.fails_if_over_budget:
+        parent.progress = replace(parent.progress, ending=parent.progress.ending or ending)
     parent.wake()
 
 

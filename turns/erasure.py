@@ -1,8 +1,8 @@
 """Erasing a user, a batch at a time. Any batch can be cut off or repeated.
 
-First every session of theirs is hidden, which stops its turns, and purged. Only then are their notes
-and credentials deleted, so that no turn writes another. The erasure is done once the last row and
-object have gone.
+First their schedules go, and every session of theirs is hidden, which stops its turns, and purged. Only
+then are their notes and credentials deleted, so that no turn writes another. The erasure is done once the
+last row and object have gone.
 """
 
 from contextlib import suppress
@@ -44,6 +44,7 @@ async def run_batch(writer: Writer, bucket: Bucket, erasure: Erasure) -> None:
 async def _hide_some(writer: Writer, erasure: Erasure) -> bool:
     """Returns whether any are left. One may have been forked until the moment that it was hidden."""
     database = writer.database
+    await retention.delete_schedules(database, erasure.account_id, erasure.user)
     for session_id in await erasures.sessions_of(database.pool, erasure, SESSIONS_PER_BATCH):
         with suppress(NotFound):
             await writer.change_session(session_id, partial(_take_on, erasure=erasure))

@@ -10,6 +10,7 @@ from ..db.queries import artifacts, forks, sessions
 from ..db.queries.requests import Result
 from .drafts import SessionDraft
 from .queue import unfinished_turn
+from .sandbox_files import fork_files
 from .sessions import add
 
 _INHERITED = ("agent", "agent_name", "workspace", "user", "labels", "muted_notes")
@@ -51,6 +52,7 @@ def fork_at(source: SessionDraft, end: int, change: Callable[[pb.Session], None]
     draft.write(forks.copy_history(row.id, new.id, end))
     if extent.artifact_ids:
         draft.write(artifacts.share(row.account_id, new.id, extent.artifact_ids))
+    fork_files(source, session, end)
     return session
 
 

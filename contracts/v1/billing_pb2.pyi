@@ -274,7 +274,9 @@ class Plan(_message.Message):
 
     @_builtins.property
     def tool_prices(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Dollars a call, as decimals. A key is a Python tool, an MCP server, or `SERVER.TOOL`."""
+        """Dollars a call, as decimals. A key is a Python tool, an MCP server, or `SERVER.TOOL`.
+        For a sandbox, it is dollars a second.
+        """
 
     @_builtins.property
     def limits(self) -> _containers.RepeatedCompositeFieldContainer[Global___Limit]:
@@ -488,7 +490,7 @@ class Access(_message.Message):
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Python tools, MCP servers and provider-run tools. Built-in tools are always allowed."""
+        """Python tools, MCP servers, sandboxes and provider-run tools. Built-in tools are always allowed."""
 
     def __init__(
         self,

@@ -63,6 +63,8 @@ class _WaitReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WaitReason
     WAIT_REASON_DELEGATE: _WaitReason.ValueType  # 5
     WAIT_REASON_TIMER: _WaitReason.ValueType  # 6
     WAIT_REASON_PAUSED: _WaitReason.ValueType  # 7
+    WAIT_REASON_JOB: _WaitReason.ValueType  # 8
+    """A tool has started slow work elsewhere. The turn runs for a moment each time that it asks after it."""
 
 class WaitReason(_WaitReason, metaclass=_WaitReasonEnumTypeWrapper): ...
 
@@ -74,6 +76,8 @@ WAIT_REASON_RETRY: WaitReason.ValueType  # 4
 WAIT_REASON_DELEGATE: WaitReason.ValueType  # 5
 WAIT_REASON_TIMER: WaitReason.ValueType  # 6
 WAIT_REASON_PAUSED: WaitReason.ValueType  # 7
+WAIT_REASON_JOB: WaitReason.ValueType  # 8
+"""A tool has started slow work elsewhere. The turn runs for a moment each time that it asks after it."""
 Global___WaitReason: _TypeAlias = WaitReason  # noqa: Y015
 
 class _StopReason:

@@ -130,6 +130,51 @@ class TurnServiceStub:
                 request_serializer=turngate_dot_v1_dot_turn__service__pb2.GetArtifactRequest.SerializeToString,
                 response_deserializer=turngate_dot_v1_dot_turn__service__pb2.GetArtifactResponse.FromString,
                 _registered_method=True)
+        self.ListFiles = channel.unary_unary(
+                '/turngate.v1.TurnService/ListFiles',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.ListFilesRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.ListFilesResponse.FromString,
+                _registered_method=True)
+        self.GetFile = channel.unary_unary(
+                '/turngate.v1.TurnService/GetFile',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.GetFileRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.GetFileResponse.FromString,
+                _registered_method=True)
+        self.CreateSchedule = channel.unary_unary(
+                '/turngate.v1.TurnService/CreateSchedule',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.CreateScheduleRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.CreateScheduleResponse.FromString,
+                _registered_method=True)
+        self.GetSchedule = channel.unary_unary(
+                '/turngate.v1.TurnService/GetSchedule',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.GetScheduleRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.GetScheduleResponse.FromString,
+                _registered_method=True)
+        self.ListSchedules = channel.unary_unary(
+                '/turngate.v1.TurnService/ListSchedules',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.ListSchedulesRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.ListSchedulesResponse.FromString,
+                _registered_method=True)
+        self.PauseSchedule = channel.unary_unary(
+                '/turngate.v1.TurnService/PauseSchedule',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.PauseScheduleRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.PauseScheduleResponse.FromString,
+                _registered_method=True)
+        self.ResumeSchedule = channel.unary_unary(
+                '/turngate.v1.TurnService/ResumeSchedule',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.ResumeScheduleRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.ResumeScheduleResponse.FromString,
+                _registered_method=True)
+        self.TriggerSchedule = channel.unary_unary(
+                '/turngate.v1.TurnService/TriggerSchedule',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.TriggerScheduleRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.TriggerScheduleResponse.FromString,
+                _registered_method=True)
+        self.DeleteSchedule = channel.unary_unary(
+                '/turngate.v1.TurnService/DeleteSchedule',
+                request_serializer=turngate_dot_v1_dot_turn__service__pb2.DeleteScheduleRequest.SerializeToString,
+                response_deserializer=turngate_dot_v1_dot_turn__service__pb2.DeleteScheduleResponse.FromString,
+                _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/turngate.v1.TurnService/ListModels',
                 request_serializer=turngate_dot_v1_dot_turn__service__pb2.ListModelsRequest.SerializeToString,
@@ -336,6 +381,66 @@ class TurnServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListFiles(self, request, context):
+        """What is committed of a session's working folder, by path.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetFile(self, request, context):
+        """Stores a copy of one of those files as an artifact, unless the session has that copy already.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateSchedule(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetSchedule(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListSchedules(self, request, context):
+        """Oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PauseSchedule(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeSchedule(self, request, context):
+        """What was due during the pause does not run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TriggerSchedule(self, request, context):
+        """Fires it now, even if it is paused. Like any firing, this one may be skipped or refused.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteSchedule(self, request, context):
+        """A turn that it has started goes on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListModels(self, request, context):
         """Only those that the account may use.
         """
@@ -529,6 +634,51 @@ def add_TurnServiceServicer_to_server(servicer, server):
                     servicer.GetArtifact,
                     request_deserializer=turngate_dot_v1_dot_turn__service__pb2.GetArtifactRequest.FromString,
                     response_serializer=turngate_dot_v1_dot_turn__service__pb2.GetArtifactResponse.SerializeToString,
+            ),
+            'ListFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListFiles,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.ListFilesRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.ListFilesResponse.SerializeToString,
+            ),
+            'GetFile': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetFile,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.GetFileRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.GetFileResponse.SerializeToString,
+            ),
+            'CreateSchedule': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateSchedule,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.CreateScheduleRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.CreateScheduleResponse.SerializeToString,
+            ),
+            'GetSchedule': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSchedule,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.GetScheduleRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.GetScheduleResponse.SerializeToString,
+            ),
+            'ListSchedules': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListSchedules,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.ListSchedulesRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.ListSchedulesResponse.SerializeToString,
+            ),
+            'PauseSchedule': grpc.unary_unary_rpc_method_handler(
+                    servicer.PauseSchedule,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.PauseScheduleRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.PauseScheduleResponse.SerializeToString,
+            ),
+            'ResumeSchedule': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeSchedule,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.ResumeScheduleRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.ResumeScheduleResponse.SerializeToString,
+            ),
+            'TriggerSchedule': grpc.unary_unary_rpc_method_handler(
+                    servicer.TriggerSchedule,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.TriggerScheduleRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.TriggerScheduleResponse.SerializeToString,
+            ),
+            'DeleteSchedule': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteSchedule,
+                    request_deserializer=turngate_dot_v1_dot_turn__service__pb2.DeleteScheduleRequest.FromString,
+                    response_serializer=turngate_dot_v1_dot_turn__service__pb2.DeleteScheduleResponse.SerializeToString,
             ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
@@ -1115,6 +1265,249 @@ class TurnService:
             '/turngate.v1.TurnService/GetArtifact',
             turngate_dot_v1_dot_turn__service__pb2.GetArtifactRequest.SerializeToString,
             turngate_dot_v1_dot_turn__service__pb2.GetArtifactResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/ListFiles',
+            turngate_dot_v1_dot_turn__service__pb2.ListFilesRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.ListFilesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetFile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/GetFile',
+            turngate_dot_v1_dot_turn__service__pb2.GetFileRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.GetFileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateSchedule(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/CreateSchedule',
+            turngate_dot_v1_dot_turn__service__pb2.CreateScheduleRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.CreateScheduleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSchedule(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/GetSchedule',
+            turngate_dot_v1_dot_turn__service__pb2.GetScheduleRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.GetScheduleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSchedules(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/ListSchedules',
+            turngate_dot_v1_dot_turn__service__pb2.ListSchedulesRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.ListSchedulesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PauseSchedule(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/PauseSchedule',
+            turngate_dot_v1_dot_turn__service__pb2.PauseScheduleRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.PauseScheduleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeSchedule(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/ResumeSchedule',
+            turngate_dot_v1_dot_turn__service__pb2.ResumeScheduleRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.ResumeScheduleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TriggerSchedule(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/TriggerSchedule',
+            turngate_dot_v1_dot_turn__service__pb2.TriggerScheduleRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.TriggerScheduleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteSchedule(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/turngate.v1.TurnService/DeleteSchedule',
+            turngate_dot_v1_dot_turn__service__pb2.DeleteScheduleRequest.SerializeToString,
+            turngate_dot_v1_dot_turn__service__pb2.DeleteScheduleResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -70,6 +70,21 @@ class TurnServiceStub:
     ResolveAction: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.ResolveActionRequest, _turn_service_pb2.ResolveActionResponse]
     """Answers one pending action. The first answer wins; repeating it succeeds."""
     GetArtifact: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.GetArtifactRequest, _turn_service_pb2.GetArtifactResponse]
+    ListFiles: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.ListFilesRequest, _turn_service_pb2.ListFilesResponse]
+    """What is committed of a session's working folder, by path."""
+    GetFile: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.GetFileRequest, _turn_service_pb2.GetFileResponse]
+    """Stores a copy of one of those files as an artifact, unless the session has that copy already."""
+    CreateSchedule: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.CreateScheduleRequest, _turn_service_pb2.CreateScheduleResponse]
+    GetSchedule: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.GetScheduleRequest, _turn_service_pb2.GetScheduleResponse]
+    ListSchedules: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.ListSchedulesRequest, _turn_service_pb2.ListSchedulesResponse]
+    """Oldest first."""
+    PauseSchedule: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.PauseScheduleRequest, _turn_service_pb2.PauseScheduleResponse]
+    ResumeSchedule: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.ResumeScheduleRequest, _turn_service_pb2.ResumeScheduleResponse]
+    """What was due during the pause does not run."""
+    TriggerSchedule: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.TriggerScheduleRequest, _turn_service_pb2.TriggerScheduleResponse]
+    """Fires it now, even if it is paused. Like any firing, this one may be skipped or refused."""
+    DeleteSchedule: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.DeleteScheduleRequest, _turn_service_pb2.DeleteScheduleResponse]
+    """A turn that it has started goes on."""
     ListModels: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.ListModelsRequest, _turn_service_pb2.ListModelsResponse]
     """Only those that the account may use."""
     PutAgent: _grpc.UnaryUnaryMultiCallable[_turn_service_pb2.PutAgentRequest, _turn_service_pb2.PutAgentResponse]
@@ -141,6 +156,21 @@ class TurnServiceAsyncStub(TurnServiceStub):
     ResolveAction: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.ResolveActionRequest, _turn_service_pb2.ResolveActionResponse]  # type: ignore[assignment]
     """Answers one pending action. The first answer wins; repeating it succeeds."""
     GetArtifact: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.GetArtifactRequest, _turn_service_pb2.GetArtifactResponse]  # type: ignore[assignment]
+    ListFiles: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.ListFilesRequest, _turn_service_pb2.ListFilesResponse]  # type: ignore[assignment]
+    """What is committed of a session's working folder, by path."""
+    GetFile: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.GetFileRequest, _turn_service_pb2.GetFileResponse]  # type: ignore[assignment]
+    """Stores a copy of one of those files as an artifact, unless the session has that copy already."""
+    CreateSchedule: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.CreateScheduleRequest, _turn_service_pb2.CreateScheduleResponse]  # type: ignore[assignment]
+    GetSchedule: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.GetScheduleRequest, _turn_service_pb2.GetScheduleResponse]  # type: ignore[assignment]
+    ListSchedules: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.ListSchedulesRequest, _turn_service_pb2.ListSchedulesResponse]  # type: ignore[assignment]
+    """Oldest first."""
+    PauseSchedule: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.PauseScheduleRequest, _turn_service_pb2.PauseScheduleResponse]  # type: ignore[assignment]
+    ResumeSchedule: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.ResumeScheduleRequest, _turn_service_pb2.ResumeScheduleResponse]  # type: ignore[assignment]
+    """What was due during the pause does not run."""
+    TriggerSchedule: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.TriggerScheduleRequest, _turn_service_pb2.TriggerScheduleResponse]  # type: ignore[assignment]
+    """Fires it now, even if it is paused. Like any firing, this one may be skipped or refused."""
+    DeleteSchedule: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.DeleteScheduleRequest, _turn_service_pb2.DeleteScheduleResponse]  # type: ignore[assignment]
+    """A turn that it has started goes on."""
     ListModels: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.ListModelsRequest, _turn_service_pb2.ListModelsResponse]  # type: ignore[assignment]
     """Only those that the account may use."""
     PutAgent: _aio.UnaryUnaryMultiCallable[_turn_service_pb2.PutAgentRequest, _turn_service_pb2.PutAgentResponse]  # type: ignore[assignment]
@@ -323,6 +353,75 @@ class TurnServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _turn_service_pb2.GetArtifactRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_turn_service_pb2.GetArtifactResponse, _abc.Awaitable[_turn_service_pb2.GetArtifactResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ListFiles(
+        self,
+        request: _turn_service_pb2.ListFilesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.ListFilesResponse, _abc.Awaitable[_turn_service_pb2.ListFilesResponse]]:
+        """What is committed of a session's working folder, by path."""
+
+    @_abc_1.abstractmethod
+    def GetFile(
+        self,
+        request: _turn_service_pb2.GetFileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.GetFileResponse, _abc.Awaitable[_turn_service_pb2.GetFileResponse]]:
+        """Stores a copy of one of those files as an artifact, unless the session has that copy already."""
+
+    @_abc_1.abstractmethod
+    def CreateSchedule(
+        self,
+        request: _turn_service_pb2.CreateScheduleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.CreateScheduleResponse, _abc.Awaitable[_turn_service_pb2.CreateScheduleResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def GetSchedule(
+        self,
+        request: _turn_service_pb2.GetScheduleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.GetScheduleResponse, _abc.Awaitable[_turn_service_pb2.GetScheduleResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ListSchedules(
+        self,
+        request: _turn_service_pb2.ListSchedulesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.ListSchedulesResponse, _abc.Awaitable[_turn_service_pb2.ListSchedulesResponse]]:
+        """Oldest first."""
+
+    @_abc_1.abstractmethod
+    def PauseSchedule(
+        self,
+        request: _turn_service_pb2.PauseScheduleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.PauseScheduleResponse, _abc.Awaitable[_turn_service_pb2.PauseScheduleResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ResumeSchedule(
+        self,
+        request: _turn_service_pb2.ResumeScheduleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.ResumeScheduleResponse, _abc.Awaitable[_turn_service_pb2.ResumeScheduleResponse]]:
+        """What was due during the pause does not run."""
+
+    @_abc_1.abstractmethod
+    def TriggerSchedule(
+        self,
+        request: _turn_service_pb2.TriggerScheduleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.TriggerScheduleResponse, _abc.Awaitable[_turn_service_pb2.TriggerScheduleResponse]]:
+        """Fires it now, even if it is paused. Like any firing, this one may be skipped or refused."""
+
+    @_abc_1.abstractmethod
+    def DeleteSchedule(
+        self,
+        request: _turn_service_pb2.DeleteScheduleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_service_pb2.DeleteScheduleResponse, _abc.Awaitable[_turn_service_pb2.DeleteScheduleResponse]]:
+        """A turn that it has started goes on."""
 
     @_abc_1.abstractmethod
     def ListModels(

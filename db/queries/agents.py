@@ -45,12 +45,18 @@ def _message(row: Record) -> pb.StoredAgent:
     )
 
 
-async def get_agent(reader: Reader, account_id: str, wanted: AgentName) -> pb.StoredAgent:
+async def find_agent(reader: Reader, account_id: str, wanted: AgentName) -> pb.StoredAgent | None:
     version = wanted.version or LAST_VERSION
     row = await reader.fetchrow(*_UP_TO(account_id=account_id, name=wanted.name, version=version))
     if row is None or row["is_deleted"] or wanted.version not in (0, row["version"]):
-        raise NotFound("agent", str(wanted))
+        return None
     return _message(row)
+
+
+async def get_agent(reader: Reader, account_id: str, wanted: AgentName) -> pb.StoredAgent:
+    if stored := await find_agent(reader, account_id, wanted):
+        return stored
+    raise NotFound("agent", str(wanted))
 
 
 async def list_agents(

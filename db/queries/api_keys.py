@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 
 import sqlalchemy as sa
+from asyncpg import Record
 
 from ...contracts import pb
 from ...contracts.errors import NotFound
@@ -133,12 +134,14 @@ async def authenticate(reader: Reader, secret: str) -> Tenant | None:
     )
 
 
+_TERMS = f"""k.account_id, models, tools, markup_percent, plan, room_micros,
+    coalesce(due_time <= now(), false) AS is_credit_due, {OWN_PROVIDERS} AS own_providers,
+    CASE WHEN room_micros <= 0 THEN {_NEXT_CREDIT_TIME} END AS next_credit_time"""
+
+
 async def _tenant(reader: Reader, column: str, value: object) -> Tenant | None:
     row = await reader.fetchrow(
-        f"""SELECT k.id, k.account_id, scopes, models, tools, markup_percent, plan, room_micros,
-                coalesce(due_time <= now(), false) AS is_credit_due, {OWN_PROVIDERS} AS own_providers,
-                CASE WHEN room_micros <= 0 THEN {_NEXT_CREDIT_TIME} END AS next_credit_time,
-                {_IS_USE_UNRECORDED} AS is_use_unrecorded
+        f"""SELECT k.id, scopes, {_IS_USE_UNRECORDED} AS is_use_unrecorded, {_TERMS}
             FROM api_keys k JOIN account_terms USING (account_id)
             WHERE {column} = $1 AND revoke_time IS NULL
             AND coalesce(expire_time > now(), true)""",
@@ -149,10 +152,22 @@ async def _tenant(reader: Reader, column: str, value: object) -> Tenant | None:
     if row["is_use_unrecorded"]:
         query = f"UPDATE api_keys SET last_used_time = now() WHERE id = $1 AND {_IS_USE_UNRECORDED}"
         await reader.execute(query, row["id"])
+    return _load(row, row["id"], tuple(row["scopes"]))
+
+
+async def tenant_without_key(reader: Reader, account_id: str) -> Tenant:
+    """For what an account has asked for in advance, such as a scheduled turn."""
+    [row] = await reader.fetch(
+        f"SELECT {_TERMS} FROM account_terms k WHERE account_id = $1", account_id
+    )
+    return _load(row, "", ())
+
+
+def _load(row: Record, key_id: str, scopes: tuple[str, ...]) -> Tenant:
     return Tenant(
         account_id=row["account_id"],
-        key_id=row["id"],
-        scopes=tuple(row["scopes"]),
+        key_id=key_id,
+        scopes=scopes,
         access=Access(tuple(row["models"]), tuple(row["tools"])),
         markup_percent=row["markup_percent"],
         plan=row["plan"] or b"",

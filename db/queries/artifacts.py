@@ -34,6 +34,45 @@ async def reserve(database: Database, account_id: str, root_session_id: str, new
     )
 
 
+async def grow(database: Database, upload: Artifact, more_bytes: int) -> bool:
+    """Take quota for one more part of an upload, and renew its reservation."""
+    return bool(
+        await database.pool.fetchval(
+            """WITH reserved AS (
+                   SELECT account_id FROM artifacts WHERE id = $1 AND state = 'reserved' FOR NO KEY UPDATE
+               ), account AS (
+                   UPDATE accounts SET artifact_bytes = artifact_bytes + $2 FROM reserved
+                   WHERE id = account_id AND artifact_bytes + $2 <= artifact_quota_bytes RETURNING true)
+               UPDATE artifacts SET size_bytes = size_bytes + $2, sha256 = $3, is_in_parts = true,
+                   sweep_time = now() + $4
+               WHERE id = $1 AND EXISTS (SELECT FROM account) RETURNING true""",
+            *(upload.id, more_bytes, upload.sha256, RESERVATION),
+        )
+    )
+
+
+async def keep(reader: Reader, artifact_ids: Collection[str], retention: timedelta) -> set[str]:
+    """Start their retention again, unless it has only just begun. Returns those that have not expired."""
+    rows = await reader.fetch(
+        """WITH renewed AS (UPDATE artifacts SET sweep_time = now() + $2 WHERE id = ANY(ARRAY(
+               SELECT id FROM artifacts WHERE id = ANY($1) AND state = 'ready'
+               AND sweep_time BETWEEN now() AND now() + $2::interval * 0.99 FOR NO KEY UPDATE SKIP LOCKED)))
+           SELECT id FROM artifacts WHERE id = ANY($1) AND state = 'ready' AND sweep_time > now()""",
+        *(list(artifact_ids), retention),
+    )
+    return {row[0] for row in rows}
+
+
+async def find_copy(reader: Reader, root_session_id: str, sha256: str, name: str) -> str | None:
+    """The id of a file of the session's with this content and name, which will not expire at once."""
+    artifact_id: str | None = await reader.fetchval(
+        """SELECT id FROM artifacts WHERE (root_session_id, sha256, name) = ($1, $2, $3)
+           AND state = 'ready' AND sweep_time > now() + interval '10 minutes' LIMIT 1""",
+        *(root_session_id, sha256, name),
+    )
+    return artifact_id
+
+
 async def mark_ready(database: Database, artifact_id: str, retention: timedelta) -> bool:
     """If the sweep has taken the reservation meanwhile, it is sent after the late object too.
 
@@ -158,13 +197,13 @@ async def release_session(database: Database, root_session_id: str) -> int:
     return len(ids)
 
 
-async def objects_to_delete(reader: Reader) -> list[tuple[str, str]]:
-    """Account and artifact ids."""
+async def objects_to_delete(reader: Reader) -> list[tuple[str, str, bool]]:
+    """Account and artifact ids, and whether an upload in parts may have been left unfinished."""
     rows = await reader.fetch(
-        """SELECT account_id, id FROM artifacts
+        """SELECT account_id, id, is_in_parts FROM artifacts
            WHERE sweep_time <= now() AND state NOT IN ('reserved', 'ready') LIMIT 500"""
     )
-    return [(row[0], row[1]) for row in rows]
+    return [(row[0], row[1], row[2]) for row in rows]
 
 
 async def mark_swept(reader: Reader, artifact_ids: list[str]) -> None:

@@ -18,9 +18,10 @@ _OPEN = Statement(
     )
 )
 _FIND = Statement(_GRANTS.where(_g.id == sa.bindparam("id")))
+_PERIOD = [name for name in Subscription._fields if name in _c]
 _SUBSCRIPTION = Statement(
     sa.select(
-        *_c["plan", "anniversary", "renew_time", "period_micros"],
+        *_c[*_PERIOD],
         sa.func.coalesce(plans.c.monthly_credit_micros, 0).label("monthly_credit_micros"),
     )
     .outerjoin_from(account_credit, plans)
@@ -71,13 +72,18 @@ async def due_accounts(reader: Reader, count: int) -> list[str]:
     return [row[0] for row in await reader.fetch(query, count)]
 
 
+async def due_to_renew(reader: Reader, plan: str) -> list[str]:
+    query = """SELECT account_id FROM account_credit
+        WHERE due_time <= now() AND plan = $1 AND renew_time <= now()"""
+    return [row[0] for row in await reader.fetch(query, plan)]
+
+
 def put(grant: Grant) -> Write:
     values = grant._asdict()
     return statements.upsert(grants, {"id": values.pop("id")}, **values)
 
 
 _SUMMARY = ("first_grant_id", "floor_micros", "expiring_micros", "due_time")
-_PERIOD = ("plan", "anniversary", "renew_time", "period_micros")
 
 
 def put_summary(funds: Funds, subscription: Subscription) -> Write:

@@ -135,3 +135,13 @@ _REPLACE = (
 
 def replace_item(session_id: str, position: int, item: Item) -> Write:
     return Write(_REPLACE, session=session_id, at=position, item=ITEM.dump(item))
+
+
+async def inputs_with_artifacts(reader: Reader, session_id: str, after: int) -> list[Entry]:
+    """Quotes in anyone's text are escaped, so the pattern finds only the items' own fields."""
+    rows = await reader.fetch(
+        """SELECT position, turn_id, item FROM history WHERE session_id = $1 AND position > $2
+           AND item::text LIKE '%"kind":"artifact"%"kind":"user"}' ORDER BY position""",
+        *(session_id, after),
+    )
+    return [Entry(row["position"], row["turn_id"], ITEM.load(row["item"])) for row in rows]

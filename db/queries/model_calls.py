@@ -84,11 +84,18 @@ def _where(*conditions: Any) -> Statement:
 
 _OPEN = _where(_c.id == sa.bindparam("id"), _c.settle_time.is_(None))
 _OF_TURN = _where(_c.turn_id == sa.bindparam("id"))
+_OPEN_TOOLS = _where(
+    _c.account_id == sa.bindparam("account_id"), _c.settle_time.is_(None), _c.provider == ""
+)
 _OPEN_IN_TREE = _where(
     _c.account_id == sa.bindparam("account_id"),
     _c.settle_time.is_(None),
     _c.root_session_id == sa.bindparam("id"),
 )
+
+
+async def open_tool_calls(reader: Reader, account_id: str) -> list[ModelCall]:
+    return [_CALL.load(row) for row in await reader.fetch(*_OPEN_TOOLS(account_id=account_id))]
 
 
 async def find_open(reader: Reader, call_id: str) -> ModelCall | None:

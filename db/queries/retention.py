@@ -17,6 +17,8 @@ _CONTENT = (
     "requests",
     "responses",
     "session_tokens",
+    "sandbox_files",
+    "schedules",
 )
 _TREE = "SELECT $1::text UNION SELECT id FROM sessions WHERE root_id = $1 AND parent_id IS NOT NULL"
 
@@ -60,9 +62,18 @@ async def delete_belongings(database: Database, account_id: str, user: str) -> N
         await _delete_all(database, table, "(account_id, user_name) = ($1, $2)", account_id, user)
 
 
+async def delete_schedules(database: Database, account_id: str, user: str) -> None:
+    await _delete_all(database, "schedules", "(account_id, user_name) = ($1, $2)", account_id, user)
+
+
 async def delete_expired(database: Database) -> None:
     for table in ("session_tokens", "refused_tries"):
         await _delete_all(database, table, "expire_time < now()")
+
+
+async def prune_file_versions(database: Database, age: timedelta) -> None:
+    """Of working folders' files, those that were replaced or removed long ago."""
+    await _delete_all(database, "sandbox_files", "end_time < now() - $1::interval", age)
 
 
 async def hidden_sessions(database: Database) -> list[str]:

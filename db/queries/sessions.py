@@ -94,6 +94,13 @@ async def read_agent(reader: Reader, session_id: str) -> SessionAgent:
     return SessionAgent(*row)
 
 
+async def root_of(reader: Reader, account_id: str, session_id: str) -> str:
+    query = "SELECT root_id FROM sessions WHERE id = $1 AND account_id = $2 AND delete_time IS NULL"
+    if root_id := await reader.fetchval(query, session_id, account_id):
+        return str(root_id)
+    raise NotFound("session", session_id)
+
+
 async def read_users(reader: Reader, session_id: str) -> list[str]:
     """Its owner, and all who have spoken in it."""
     query = "SELECT user_name FROM session_users WHERE session_id = $1"

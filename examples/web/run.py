@@ -16,8 +16,8 @@ from web_model import simulated
 from turngate.client import AsyncClient, TurngateError, pb
 from turngate.contracts.errors import SetupError
 from turngate.contracts.proxies import loopback_exemption
-from turngate.devstack.install import programs
 from turngate.devstack.stack import free_port
+from turngate.isolation.programs import programs
 from turngate.testing import DevServer, Simulator
 
 HERE = Path(__file__).resolve().parent

@@ -17,8 +17,8 @@ from support.waiting import until
 from turngate.client import pb
 from turngate.contracts.config import Config, load_config
 from turngate.contracts.errors import FailureCode
-from turngate.devstack.install import programs
 from turngate.devstack.processes import Process
+from turngate.isolation.programs import programs
 from turngate.providers.catalog import Catalog
 from turngate.testing import Call, Reply, Tokens
 

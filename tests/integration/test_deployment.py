@@ -17,7 +17,7 @@ from support.waiting import refused
 from turngate.contracts.config import ProviderConfig
 from turngate.contracts.proxies import proxy_for
 from turngate.contracts.settings import Settings
-from turngate.devstack.install import programs
+from turngate.isolation.programs import programs
 from turngate.testing import Call, Reply
 
 ROOT = TESTS.parent

@@ -5,7 +5,7 @@ import zipfile
 
 from support.deployment import TESTS
 from support.packaging import ROOT, build_wheel, copy_of_the_source
-from turngate.devstack.install import programs
+from turngate.isolation.programs import programs
 
 
 def test_the_api_is_lint_free_and_breaks_nothing_in_its_baseline():

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from support.deployment import DOLLAR, model
-from support.waiting import refused, seen
+from support.waiting import refused, seen, until
 from turngate.client import TurngateError, pb
 from turngate.rules.credit import next_anniversary
 from turngate.testing import Call, Gate, Reply, Tokens
@@ -272,3 +272,45 @@ async def test_a_plans_file_is_read_as_people_write_it_and_as_it_is_shown(deploy
     ):
         status, _, error = await app.cli("plans", "put", "-", stdin=bad.encode())
         assert (status, naming in error, "Traceback" in error) == (1, True, False), error
+
+
+async def test_a_moment_on_a_larger_plan_wipes_out_no_debt(app):
+    await put(app, "free")
+    await put(app, monthly_credit_micros=20 * DOLLAR)
+    await app.new_account("cus", 0, plan="free", credit_line_micros=50 * DOLLAR)
+    await app.as_admin("AdjustBalance", account_id="cus", amount_micros=-15 * DOLLAR, reason="use")
+    balances = [(await change(app, plan=plan)).balance_micros for plan in ("pro", "free") * 2]
+    assert balances == [5 * DOLLAR, -15 * DOLLAR] * 2
+
+
+async def test_credit_that_is_held_in_a_downgrade_goes_once_it_is_released(app):
+    await put(app, "basic", monthly_credit_micros=DOLLAR)
+    await put(app, monthly_credit_micros=20 * DOLLAR, tool_prices={"effect": "15"})
+    client, log = await app.new_account("cus", 0, plan="pro"), app.folder / "log"
+    call = Call("effect", {"log": str(log), "wait_for": "/never"})
+    app.sim.script(Reply(calls=[call], usage=Tokens(1)))
+    run = await (await client.create_session(tools=["effect"])).start("go")
+    await until(log.exists)
+    assert (await change(app, plan="basic")).balance_micros == 15 * DOLLAR
+    await run.cancel()
+    assert (await app.account("cus")).balance_micros == DOLLAR - 1
+
+
+async def test_terms_that_are_read_and_sent_back_with_a_plan_do_not_sell_at_cost(app):
+    await put(app, markup_percent="100")
+    terms = (await app.account()).terms
+    terms.plan = "pro"
+    await app.as_admin("UpdateAccount", account_id="acme", terms=terms)
+    assert await charge(app, app.client) == 300
+
+
+async def test_a_late_renewal_is_of_the_credit_that_the_plan_had_when_it_was_due(deploy):
+    app = await deploy(worker=False)
+    await put(app, monthly_credit_micros=20 * DOLLAR)
+    await app.new_account("cus", 0, plan="pro")
+    await app.sql(
+        """WITH ended AS (UPDATE grants SET expire_time = now() WHERE source = 'plan')
+           UPDATE account_credit SET renew_time = now(), due_time = now() WHERE plan = 'pro'"""
+    )
+    await put(app, monthly_credit_micros=5 * DOLLAR)
+    assert (await app.account("cus")).balance_micros == 20 * DOLLAR

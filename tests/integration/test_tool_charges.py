@@ -126,3 +126,61 @@ async def test_a_call_has_one_record_whatever_becomes_of_its_worker(
     go.touch()
     await run.result()
     assert (len(effects(log)), await outcomes(app)) == (runs, [("effect", *expected)])
+
+
+async def test_a_serial_servers_later_calls_stay_behind_one_that_cannot_be_afforded(deploy):
+    app = await deploy(mcp={"browser": stdio_server(serial=True, tools={"lookup": {"price": 1}})})
+    client = await app.new_account("cus", DOLLAR // 10)
+    app.sim.script(*calling(Call("lookup", {"key": "a"}), Call("count", {})))
+    run = await (await client.create_session(tools=["browser"])).start("go")
+    turn = await app.waiting(run, pb.WAIT_REASON_BUDGET, client)
+    assert await app.events(turn.session_id, "tool_finished") == []
+    await app.grant(DOLLAR, "cus")
+    await run.result()
+    calls, results = [
+        await app.events(turn.session_id, k) for k in ("tool_called", "tool_finished")
+    ]
+    assert [result.call_id for result in results] == [call.id for call in calls]
+
+
+async def test_a_long_tools_hold_stalls_only_the_turns_that_need_that_money(deploy):
+    app = await deploy(tools={"effect": {"price": 1}})
+    client, log = await app.new_account("cus", DOLLAR * 3 // 2), app.folder / "log"
+    app.sim.script(*[calling(Call("effect", {"log": str(log), "wait_for": "/never"}))[0]] * 3)
+    sessions = [await client.create_session(tools=["effect"]) for _ in range(4)]
+    await sessions[0].start("go")
+    await until(log.exists)
+    await app.waiting(await sessions[1].start("go"), pb.WAIT_REASON_BUDGET, client)
+    failure = (await (await sessions[2].start("go", fail_if_over_budget=True)).wait()).failure
+    assert failure.shortfall.short_by == DOLLAR // 2 + 3
+    await sessions[3].run("Hello")
+
+
+@pytest.mark.parametrize("beside", ["an approval", "a running call", "its parent"])
+async def test_a_turn_that_must_not_wait_fails_whatever_else_it_has_begun(deploy, beside):
+    app = await deploy(tools={"lookup": {"price": 1000}, "echo": {"policy": "ask"}})
+    dear, go = Call("lookup", {"key": "a"}), app.folder / "go"
+    steps = {
+        "an approval": [[dear, Call("echo", {"text": "a"})]],
+        "a running call": [[Call("effect", {"log": "/dev/null", "wait_for": str(go)}), dear]],
+        "its parent": [[Call("delegate", {"agent": "helper", "task": "Look."})], [dear]],
+    }[beside]
+    app.sim.script(*(Reply(calls=calls) for calls in steps))
+    helper = pb.SubAgent(name="helper", agent=pb.Agent(tools=[pb.ToolRef(name="lookup")]))
+    session = await app.session("lookup", "echo", "effect", sub_agents=[helper])
+    run = await session.start("go", fail_if_over_budget=True)
+    await until(lambda: app.billing("low_balance"))
+    go.touch()
+    assert (await run.wait()).failure.shortfall.short_by > 900 * DOLLAR
+    assert len(app.sim.requests) == len(steps)
+    results = await app.events(session.id, "tool_finished")
+    assert sum(not each.result.is_error for each in results) == (beside == "a running call")
+
+
+async def test_a_call_that_times_out_is_recorded_as_lost_even_if_it_may_be_repeated(deploy):
+    app = await deploy(tools={"effect": {"price": 1, "idempotent": True, "timeout_seconds": 0.05}})
+    await app.run(
+        *calling(Call("effect", {"log": "/dev/null", "wait_for": "/never"})), tools=["effect"]
+    )
+    [record] = await tool_records(app)
+    assert (record.outcome, record.cost_micros, record.charged_micros) == ("lost", DOLLAR, 0)

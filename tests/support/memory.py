@@ -150,6 +150,9 @@ class Memory:
     def last_kind(self, _account_id):
         return self.ledger[-1].WhichOneof("kind") if self.ledger else None
 
+    def open_tool_calls(self, _account_id):
+        return []
+
     def first_for_holds(self, _account_id):
         return None
 

@@ -43,7 +43,7 @@ class NaiveAccount:
         # By id: when it was admitted and what it holds, or once it is settled, who paid each micro.
         self.calls, self.paid = {}, {}
         self.monthly = self.anniversary = self.renews = None
-        self.this_period = 0
+        self.this_period = self.repaid = 0
 
     @property
     def balance(self):
@@ -78,6 +78,11 @@ class NaiveAccount:
             if grant.ends <= self.now and grant.left and not is_awaited:
                 self.expired[grant.key] += grant.left
                 grant.left = 0
+        for grant in reversed([grant for grant in self._live() if grant.source == "plan"]):
+            while grant.left and self.this_period > (self.monthly or 0) and self.free() > 0:
+                grant.left -= 1
+                self.this_period -= 1
+                self.expired[grant.key] += 1
 
     def wait_until(self, time):
         while self.now < time:
@@ -86,6 +91,7 @@ class NaiveAccount:
             self.now = min(t for t in (*times, time) if t > self.now)
             if self.monthly is not None and self.now == self.renews:
                 self.renews, self.this_period = month_after(self.anniversary, self.now), 0
+                self.repaid = 0
                 self._top_up()
             self._tidy()
 
@@ -93,6 +99,7 @@ class NaiveAccount:
         if self.monthly > self.this_period:
             lacking, self.this_period = self.monthly - self.this_period, self.monthly
             self.grants.append(NaiveGrant("plan", lacking, self.now, self.renews))
+            self.repaid += min(lacking, self.debt)
 
     def free(self, without=None, after_paying=0):
         """What would be left to spend if every call in flight took all that it holds."""
@@ -146,14 +153,13 @@ class NaiveAccount:
         if monthly == self.monthly:
             return
         if not self.renews or self.renews <= self.now:
-            self.anniversary, self.this_period = self.now, 0
+            self.anniversary, self.this_period, self.repaid = self.now, 0, 0
             self.renews = month_after(self.now, self.now)
         self.monthly = monthly
-        for grant in reversed([grant for grant in self._live() if grant.source == "plan"]):
-            while grant.left and self.this_period > (monthly or 0) and self.free() > 0:
-                grant.left -= 1
-                self.this_period -= 1
-                self.expired[grant.key] += 1
         if monthly:
             self._top_up()
         self._tidy()
+        while self.repaid and self.this_period > (monthly or 0) and self.free() > 0:
+            self._spend(1)
+            self.this_period -= 1
+            self.repaid -= 1

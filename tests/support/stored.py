@@ -3,7 +3,7 @@
 import asyncio
 import subprocess
 
-from turngate.devstack.install import programs
+from turngate.isolation.programs import programs
 
 
 async def everything_stored(app, workflow_ids):

@@ -34,10 +34,13 @@ CREATE TABLE account_credit (
     plan text REFERENCES plans,
     -- Its markup replaces the plan's, even if it is zero.
     has_own_markup boolean NOT NULL DEFAULT false,
-    -- The plan's period: when it ends, and how much credit the account has had for it.
+    -- The plan's period: when it ends, how much credit the account should have had in it, how much
+    -- it has had, and how much of that paid back the credit line.
     anniversary timestamptz,
     renew_time timestamptz,
+    entitled_micros bigint NOT NULL DEFAULT 0,
     period_micros bigint NOT NULL DEFAULT 0,
+    repaid_micros bigint NOT NULL DEFAULT 0,
     -- The rest sums up its grants as of their last reckoning, which followed this billing event.
     reckoned_sequence bigint NOT NULL DEFAULT 0,
     -- The grant that is spent first, and the balance at which it will have run out.

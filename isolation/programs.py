@@ -14,6 +14,7 @@ from ..contracts.errors import SetupError
 from ..contracts.text import one_line
 
 STACK = ("postgresql ==17.10", "temporalio-cli ==1.7.0", "seaweedfs ==4.18")
+BUBBLEWRAP = ("bubblewrap ==0.11.1",)
 
 
 def cache_dir() -> Path:

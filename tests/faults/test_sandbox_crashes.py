@@ -1,0 +1,102 @@
+"""A command takes effect exactly once, whatever becomes of its worker."""
+
+import os
+import secrets
+import signal
+
+import pytest
+
+from support.sandbox import content, outputs, processes_with, shell, text_of
+from support.waiting import until
+from turngate.testing import Reply
+from turngate.tools.sandbox import transfer
+from turngate.turns.claimed import ClaimedTurn
+
+
+class Pause:
+    """A command that adds a line, and then waits until the test ends its `sleep`."""
+
+    def __init__(self):
+        self._marker = f"600.{secrets.randbelow(10**9)}"
+        self.command = f"echo x >> f; sleep {self._marker}; echo y >> f"
+
+    @property
+    def sleepers(self):
+        return processes_with(self._marker)
+
+    async def next_run(self, besides=()):
+        return (await until(lambda: set(self.sleepers) - set(besides))).pop()
+
+
+def wake(process_id):
+    os.kill(process_id, signal.SIGTERM)
+
+
+async def begin(app, sandbox):
+    session, pause = await app.session(sandbox), Pause()
+    await outputs(app, session, "echo first > f")
+    app.sim.script(Reply(calls=[shell(pause.command)]), "Done")
+    run = await session.start("go")
+    return session, run, pause, await pause.next_run()
+
+
+@pytest.mark.parametrize("fault", ["killed", "frozen"])
+async def test_a_command_that_is_cut_off_runs_again_on_the_committed_files(deploy, fault):
+    app = await deploy(worker=False, sandboxes={"box": {}}, turns={"attempt_timeout_seconds": 2})
+    await app.workers(2)
+    session, run, pause, first = await begin(app, "box")
+    owner = await app.owner(run.turn)
+    if fault == "killed":
+        await app.kill(owner)
+        await until(lambda: first not in pause.sleepers)
+    else:
+        owner.send(signal.SIGSTOP)
+    second = await pause.next_run(besides=[first])
+    if fault == "frozen":
+        # Its command ends, and its worker comes back to find the turn gone.
+        wake(first)
+        owner.send(signal.SIGCONT)
+    wake(second)
+    await run.result()
+    assert await content(app, session, "f") == b"first\nx\ny\n"
+
+
+async def test_with_a_network_a_command_that_is_cut_off_has_an_unknown_outcome(deploy):
+    app = await deploy(worker=False, sandboxes={"online": {"network": True}})
+    await app.workers(2)
+    session, run, pause, _ = await begin(app, "online")
+    await app.kill(await app.owner(run.turn))
+    await run.result()
+    result = (await app.events(session.id, "tool_finished"))[-1].result
+    assert "outcome of this call is unknown" in text_of(result)
+    assert (pause.sleepers, await content(app, session, "f")) == ([], b"first\n")
+
+
+async def test_a_cancelled_command_is_ended_and_leaves_nothing(deploy):
+    app = await deploy(sandboxes={"box": {}})
+    session, run, pause, _ = await begin(app, "box")
+    await run.cancel()
+    await until(lambda: not pause.sleepers)
+    app.sim.reset()
+    assert await outputs(app, session, "cat f") == ["first\n"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(transfer, "save"), (ClaimedTurn, "_commit_patiently")]
+)
+async def test_a_superseded_attempts_files_are_never_seen(deploy, monkeypatch, owner, name):
+    """The same worker takes the turn again, so its copy of the folder has the uncommitted line."""
+    app = await deploy(sandboxes={"box": {}})
+    session, original, faults = await app.session("box"), getattr(owner, name), []
+    await outputs(app, session, "echo first > f")
+
+    async def superseded_first(*given):
+        if not faults and (owner is transfer or given[1] == "tool result"):
+            faults.append(name)
+            await app.sql("UPDATE turns SET generation = generation + 1 WHERE end_time IS NULL")
+        return await original(*given)
+
+    monkeypatch.setattr(owner, name, superseded_first)
+    assert await outputs(app, session, "echo x >> f; cat f") == ["first\nx\n"]
+    assert (faults, await content(app, session, "f")) == ([name], b"first\nx\n")
+    assert await app.sql("SELECT FROM refused_writes WHERE name = 'tool result'")
