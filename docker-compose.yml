@@ -177,6 +177,8 @@ services:
     command: [worker]
     # It exits as soon as its calls in flight have ended. A model call may take an hour.
     stop_grace_period: 61m
+    # A sandbox needs these, and they weaken the container: see docs/sandbox.md.
+    # security_opt: [seccomp=unconfined, apparmor=unconfined, systempaths=unconfined]
 
 volumes:
   postgres:

@@ -10,6 +10,7 @@ from neighbours import neighbours
 from reactions import cancel, delta_lag, warm_start
 from recovery import recovery
 from rig import open_rig
+from sandboxes import sandbox
 from stored_data import admission, fork, ten_times_the_data
 from tool_workers import tool_workers
 from transports import over_http
@@ -19,7 +20,7 @@ BENCHMARKS = {
     for each in (
         *(peers, under_limits, delta_lag, slow_streams, waiting_turns, long_turn, long_session),
         *(ten_times_the_data, temporal_history, footprint, cancel, recovery, warm_start, admission),
-        *(fork, neighbours, over_http, tool_workers),
+        *(fork, neighbours, over_http, tool_workers, sandbox),
     )
 }
 

@@ -25,11 +25,14 @@ function = "demo_tools:forecast"
 
 [tools.demo_screenshot]
 function = "demo_tools:screenshot"
+
+[sandboxes.demo_sandbox]
 """
 LONG_ANSWER = (
     "Pack a light coat and an umbrella. The morning will be wet, the afternoon clears from the "
     "west, and by evening it is mild enough to walk along the river."
 )
+SLOW_COMMAND = "echo umbrella >> list.txt; sleep 3; cat list.txt"
 printer = Printer()
 
 
@@ -43,6 +46,10 @@ def simulated(request):
     if "weather" in request.last.text and request.last.role == "user":
         calls = [Call("demo_forecast", {"city": "Lisbon"}), Call("demo_screenshot")]
         return Reply("Let me check. ", calls, delay=0.05)
+    if SLOW_COMMAND in request.last.text:
+        return Reply(calls=[Call("shell", {"command": SLOW_COMMAND})])
+    if request.last.text.startswith("umbrella"):
+        return f"The list says: {request.last.text}"
     if request.messages[-1].role == "tool" or request.last.images:
         return Reply("It is 14 C and raining in Lisbon.", delay=0.05)
     return Reply(LONG_ANSWER if "pack" in request.last.text else "Enjoy the trip!", delay=0.08)
@@ -74,7 +81,8 @@ async def tour(server, new_worker, model):
             )
             worker = await new_worker()
             await call_tools(client, session)
-            await lose_a_worker(session, worker, new_worker)
+            worker = await lose_a_worker(session, worker, new_worker)
+            await lose_a_command(client, model, worker, new_worker)
             await compact(client, session)
             await run_out_of_budget(admin, session, grant)
         await print_the_bill(admin)
@@ -100,8 +108,23 @@ async def lose_a_worker(session, worker, new_worker):
     await follow(run, until=lambda update: len(update.text) > 30)
     worker.stop(signal.SIGKILL)
     printer.remark("[kill -9. Another worker sees that its lock in Postgres is free.]", "red")
+    worker = await new_worker()
+    await follow(run)
+    return worker
+
+
+async def lose_a_command(client, model, worker, new_worker):
+    heading("The worker is killed in mid-command, and the command still takes effect once")
+    session = await client.create_session(model=model, tools=["demo_sandbox"])
+    run = await session.start(f"Run exactly this, once, and tell me what it prints: {SLOW_COMMAND}")
+    await follow(run, until=lambda update: update.event.HasField("tool_called"))
+    await asyncio.sleep(1)
+    worker.stop(signal.SIGKILL)
+    printer.remark("[kill -9, after the line was added and before the command ended]", "red")
     await new_worker()
     await follow(run)
+    with urllib.request.urlopen((await client.get_file(session.id, "list.txt")).url) as response:
+        printer.remark(f"list.txt, fetched from S3: {response.read().decode()!r}")
 
 
 async def compact(client, session):

@@ -1,6 +1,7 @@
 """What the manual and `examples/` show really runs."""
 
 import asyncio
+import csv
 import re
 import shutil
 import sys
@@ -44,10 +45,14 @@ async def output_of(*command, env, cwd, stdin=b""):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if blocks(p, "python")], ids=lambda page: page.name
 )
-async def test_the_manuals_python_runs(app, page):
+async def test_the_manuals_python_runs(deploy, page):
+    app = await deploy(sandboxes={"workbench": {}} if page.name == "sandbox.md" else None)
+
     def respond(request):
         if request.last.text.startswith("Remember"):
             return Reply(calls=[Call("memory_write", {"name": "drink", "text": "tea"})])
+        if request.last.role == "user" and "total.txt" in request.last.text:
+            return Reply(calls=[Call("shell", {"command": "echo 720 > total.txt"})])
         return '{"name": "Oslo"}' if "JSON" in request.instructions else "Fine."
 
     app.sim.respond = respond
@@ -120,6 +125,7 @@ async def test_the_demo_runs(tmp_path):
         "is simulated",
         "back from S3",
         "void (attempt_lost)",
+        "fetched from S3: 'umbrella\\n'",
         "compacted on request",
         "waiting on budget",
         "step lost",
@@ -153,6 +159,16 @@ async def test_the_support_agent_tracks_with_a_credential_and_refunds_after_appr
     )
     assert "Refunded 4900 cents under key call_" in said
     assert "with a dent" in app.sim.requests[2].last.text
+
+
+async def test_the_analyst_turns_a_table_into_a_file(tmp_path):
+    folder = EXAMPLES / "analyst"
+    table = tmp_path / "Q4 'sales'.csv"
+    table.write_text((folder / "sales.csv").read_text(), encoding="utf-8-sig", newline="\r\n")
+    await output_of(sys.executable, folder / "analyst.py", table, env=clean_environ(), cwd=tmp_path)
+    rows = csv.DictReader((tmp_path / "results" / "summary.csv").read_text().splitlines())
+    sums = {row["field_name"]: row["sum"] for row in rows}
+    assert (sums["units"], sums["revenue"], "month" in sums) == ("720", "28741.5", True)
 
 
 async def test_the_browser_agent_saves_its_screenshots(deploy):

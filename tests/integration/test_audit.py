@@ -37,6 +37,11 @@ PLANTS = [
     ("tool results", "DELETE FROM history WHERE item->>'kind' = 'tool_output'"),
     ("tool results", "UPDATE history SET position = 99 WHERE item->>'kind' = 'tool_output'"),
     ("queue", "UPDATE turns SET state = 'running', end_time = NULL"),
+    (
+        "working folder",
+        "INSERT INTO sandbox_files SELECT id, 'f', 1, NULL, NULL, 'file', 0, 0, 1, '', '', 'art_gone', 0"
+        " FROM sessions",
+    ),
     ("artifact quota", "UPDATE accounts SET artifact_bytes = 1"),
     ("ownership", "UPDATE turns SET account_id = 'another'"),
     ("ownership", "UPDATE model_calls SET account_id = 'another'"),

@@ -5,12 +5,14 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from temporalio.service import RPCError
+from temporalio.worker import Replayer
 
 from support.deployment import DOLLAR
 from support.waiting import refused, seen, until
 from turngate.activities.schedules import mend
 from turngate.client import pb
 from turngate.rules.cron import Cron
+from turngate.server.worker_role import WORKFLOWS
 from turngate.service.firing import fire_due
 from turngate.testing import Gate, Reply
 
@@ -68,7 +70,9 @@ async def test_temporal_fires_a_turn_on_the_minute_and_never_sees_the_input(app)
     [action] = described.info.recent_actions
     firing = app.node.temporal.get_workflow_handle(action.action.workflow_id)
     assert await firing.result() == f"started {turn.id}"
-    assert "secret" not in f"{described.raw_description}{(await firing.fetch_history()).events}"
+    history = await firing.fetch_history()
+    await Replayer(workflows=WORKFLOWS).replay_workflow(history)
+    assert "secret" not in f"{described.raw_description}{history.events}"
 
 
 @pytest.mark.parametrize("cron", ["15 9 13 * FRI", "*/20 8-9 * JAN,JUL 7", "@monthly"])
