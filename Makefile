@@ -5,7 +5,7 @@ NPM := $(BIN)/python scripts/node.py npm --silent
 PAGE := examples/web/dist/main.js
 NODE_CLIENTS := tests/node/node_modules/.installed
 
-.PHONY: demo web test test-unit lint stubs docs chaos bench installs
+.PHONY: demo web test test-unit lint stubs docs chaos fuzz bench installs
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model "$(MODEL)") $(if $(CONFIG),--config "$(CONFIG)")
@@ -41,6 +41,10 @@ installs: $(INSTALLED)
 chaos: $(INSTALLED)
 	$(BIN)/pytest -q -s tests/faults/test_chaos.py --patience 14400 -o faulthandler_timeout=0 \
 		--chaos-seed $(or $(SEED),1) --chaos-turns $(or $(TURNS),2000)
+
+fuzz: $(INSTALLED)
+	$(BIN)/pytest -q -n 2 --dist worksteal --hypothesis-profile long --fuzz-rounds 500 \
+		tests/unit/test_fuzzed_parsers.py tests/integration/test_fuzzed_requests.py
 
 bench: $(INSTALLED)
 	$(BIN)/python bench/run.py $(ONLY)

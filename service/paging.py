@@ -36,7 +36,7 @@ def position(scope: str, given: str, start: K, field: str = "page_token") -> K:
         return start
     try:
         found_scope, found = json.loads(base64.urlsafe_b64decode(given))
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RecursionError):
         found_scope = found = None
     if found_scope != scope or type(found) is not type(start) or not _is_storable(found):
         raise Invalid(field, "was not returned by this list")

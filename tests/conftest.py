@@ -28,6 +28,7 @@ settings.register_profile(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile("long", settings.get_profile("seeded"), max_examples=20_000)
 settings.load_profile("seeded")
 # Installing the stack may need the developer's proxy, but no test's client may use it for loopback.
 os.environ.update(loopback_exemption())
@@ -47,6 +48,7 @@ def pytest_addoption(parser):
     parser.addoption("--outage-seconds", type=float, default=5)
     parser.addoption("--chaos-seed", type=int, default=1)
     parser.addoption("--chaos-turns", type=int, default=100)
+    parser.addoption("--fuzz-rounds", type=int, default=20, help="Requests of each kind.")
     parser.addoption("--record-histories", action="store_true", help="Add missing replay files.")
 
 

@@ -44,8 +44,9 @@ async def find_grant(reader: Reader, grant_id: str) -> Grant:
 async def list_grants(reader: Reader, account_id: str, after_id: str, count: int) -> list[Grant]:
     query = _GRANTS.where(_g.account_id == account_id).order_by(_g.create_time, _g.id).limit(count)
     if after_id:
-        last = await find_grant(reader, after_id)
-        query = query.where(sa.tuple_(_g.create_time, _g.id) > (last.create_time, last.id))
+        last = sa.select(_g.create_time).where(_g.account_id == account_id, _g.id == after_id)
+        after = sa.tuple_(last.correlate(None).scalar_subquery(), sa.literal(after_id))
+        query = query.where(sa.tuple_(_g.create_time, _g.id) > after)
     return [Grant(*row) for row in await reader.fetch(*Statement(query)())]
 
 
