@@ -92,6 +92,10 @@ class Invocation:
             artifact = await streams.put_file(self.store, chunks, name)
         if artifact.unavailable_reason == "storage_unavailable":
             raise ToolFault("The call ran, but its file could not be stored.")
+        if artifact.unavailable_reason == "quota_exceeded":
+            raise ToolError(
+                "The call ran, but the account's storage quota has no room for its file."
+            )
         return artifact
 
 

@@ -12,7 +12,7 @@ from opentelemetry.trace import Span
 from ..artifacts.store import Store
 from ..contracts import limits, messages, pb, telemetry
 from ..contracts.errors import TooCostly
-from ..contracts.history import Call, ToolOutput
+from ..contracts.history import Call, Step, ToolOutput
 from ..contracts.progress import PendingCall, StartedJob
 from ..credentials.vault import Lacking, Unusable
 from ..isolation import helpers
@@ -225,10 +225,10 @@ class ToolRunner:
         return await self.turn.write("tool result", finish, verdicts.apply)
 
     def _start(self, turn: TurnDraft, tool: ExternalTool, call: Call) -> bool:
-        """Returns False if the call cannot be afforded yet."""
+        """Returns False if the call must be deferred."""
         terms = self.turn.setup.terms
-        if tool.is_serial and rules.is_behind_unpaid(turn.tools, call.id):
-            mark(turn, call.id, "unpaid")
+        if tool.is_serial and self._would_overtake(turn, tool, call):
+            mark(turn, call.id, "deferred")
             return False
         if tariff := tool_prices.find(terms.tool_tariffs, tool.billed_as, tool.server):
             priced = terms_of_call(call.id, tool.billed_as, tariff, terms.agent_name)
@@ -239,6 +239,25 @@ class ToolRunner:
             used = self.toolbox.after_use(tool.server, turn.session.context.connections)
             turn.session.context = replace(turn.session.context, connections=used)
         return True
+
+    def _would_overtake(self, turn: TurnDraft, tool: ExternalTool, call: Call) -> bool:
+        """An earlier call that shares its order may be waiting for an approval or for money."""
+        earlier = (
+            self.step_calls[each.call_id] for each in rules.calls_before(turn.tools, call.id)
+        )
+        return any(self.order_of(each) == tool.server for each in earlier)
+
+    @property
+    def step_calls(self) -> dict[str, Call]:
+        steps = (
+            entry.item for entry in reversed(self.turn.context) if isinstance(entry.item, Step)
+        )
+        return {call.id: call for call in next(steps).calls}
+
+    def order_of(self, call: Call) -> str | None:
+        """Calls with the same value run one at a time, in order. None is for those that need not."""
+        tool = self.toolbox.tools.get(call.name)
+        return tool.server if isinstance(tool, ExternalTool) and tool.is_serial else None
 
     def _span(self, call: Call) -> AbstractContextManager[Span]:
         attributes = {

@@ -7,12 +7,11 @@ from contextlib import nullcontext
 import anyio
 from temporalio.activity import is_worker_shutdown
 
-from ..contracts.history import Call, Step
+from ..contracts.history import Call
 from ..contracts.progress import PendingCall
 from ..contracts.turns import State
 from ..db.notifications import Notifications
 from ..rules.moves import RunTools
-from ..tools.tool import ExternalTool
 from ..turns.actions import approvals_key
 from ..turns.claimed import ClaimedTurn
 from .guard import Guard
@@ -22,16 +21,14 @@ from .tool_calls import ToolRunner
 async def run_tools(
     turn: ClaimedTurn, tools: ToolRunner, guard: Guard, notifications: Notifications
 ) -> None:
-    step = next(entry.item for entry in reversed(turn.context) if isinstance(entry.item, Step))
-    calls = {call.id: call for call in step.calls}
+    calls = tools.step_calls
     slots = asyncio.Semaphore(tools.runtime.config.turns.parallel_tools)
     serial: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def run(pending: PendingCall) -> None:
         call = calls[pending.call_id]
-        tool = tools.toolbox.tools.get(call.name)
-        is_serial = isinstance(tool, ExternalTool) and tool.is_serial
-        async with serial[getattr(tool, "server", "")] if is_serial else nullcontext(), slots:
+        order = tools.order_of(call)
+        async with nullcontext() if order is None else serial[order], slots:
             if not is_worker_shutdown():
                 await tools.handle(call, pending)
 

@@ -75,17 +75,4 @@ def _subscribe(reckoning: Reckoning, plan: str | None, anniversary: datetime | N
     reckoning.entitle(draft.now)
     reckoning.catch_up()
     reckoning.take_back_excess()
-    _undo_repayment(reckoning)
     draft.write(limits.expect_limits(reckoning.account_id))
-
-
-def _undo_repayment(reckoning: Reckoning) -> None:
-    """Otherwise a moment on a larger plan would wipe out what the account owes."""
-    period = reckoning.subscription
-    if (micros := min(period.excess_micros, period.repaid_micros, reckoning.free_micros)) > 0:
-        adjusted = pb.BalanceAdjusted(amount_micros=-micros, reason="plan_changed")
-        reckoning.post(-micros, balance_adjusted=adjusted)
-        reckoning.match_balance("adjustment")
-        reckoning.subscription = period._replace(
-            period_micros=period.period_micros - micros, repaid_micros=period.repaid_micros - micros
-        )

@@ -134,8 +134,9 @@ class Reckoning:
     def _renew(self, time: datetime) -> None:
         assert self.subscription.anniversary
         renew_time = credit.next_anniversary(self.subscription.anniversary, time)
+        owed = self.subscription.owed_again_micros
         self.subscription = self.subscription._replace(
-            renew_time=renew_time, period_micros=0, repaid_micros=0
+            renew_time=renew_time, period_micros=owed, repaid_micros=owed
         )
         self.entitle(time)
 
@@ -159,14 +160,29 @@ class Reckoning:
 
     def take_back_excess(self) -> None:
         """After a downgrade. What calls hold is taken once they have released it."""
-        if not (of_plan := self._excess_grants):
-            return
         period = self.subscription
-        draws = self.take(of_plan, max(min(period.excess_micros, self.free_micros), 0))
-        for draw in (draw for draw in draws if draw.grant_id):
-            self.expire(draw.grant_id, draw.amount_micros, "plan_changed")
-            period = period._replace(period_micros=period.period_micros - draw.amount_micros)
-        self.subscription = period
+        if of_plan := self._excess_grants:
+            draws = self.take(of_plan, max(min(period.excess_micros, self.free_micros), 0))
+            for draw in (draw for draw in draws if draw.grant_id):
+                self.expire(draw.grant_id, draw.amount_micros, "plan_changed")
+                period = period._replace(period_micros=period.period_micros - draw.amount_micros)
+            self.subscription = period
+        if period.owed_again_micros:
+            self._undo_repayment()
+
+    def _undo_repayment(self) -> None:
+        """Otherwise a moment on a larger plan would wipe out what the account owes."""
+        period = self.subscription
+        if micros := max(min(period.owed_again_micros, self.free_micros), 0):
+            adjusted = pb.BalanceAdjusted(amount_micros=-micros, reason="plan_changed")
+            self.post(-micros, balance_adjusted=adjusted)
+            self.match_balance("adjustment")
+        # What is neither free nor held has been spent, and spent credit is not taken back.
+        settled = micros if self.funds.held_micros else period.owed_again_micros
+        self.subscription = period._replace(
+            period_micros=period.period_micros - micros,
+            repaid_micros=period.repaid_micros - settled,
+        )
 
     def _take_effect(self, grant: Grant) -> None:
         granted = pb.CreditGranted(
@@ -200,7 +216,7 @@ class Reckoning:
     def save(self) -> None:
         active, expiring = self.active, self.expiring_micros
         due_time = min(self._next_time(), self.draft.now + _RECHECK if expiring else NEVER)
-        if self._excess_grants:
+        if self._excess_grants or self.subscription.owed_again_micros:
             # No new call may hold it, so every admission must reckon first.
             due_time = _ALWAYS
         summary: dict[str, Any] = {

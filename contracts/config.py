@@ -406,7 +406,7 @@ class LimitsConfig(Section):
     context_bytes: PositiveInt = 128 * 2**20
     """Of agents, history and images that one worker's attempts have loaded. One account can have half."""
     sandbox_calls: PositiveInt = 8
-    """Calls that one worker's sandboxes run at once. One account can have three quarters."""
+    """Calls that one worker's sandboxes run at once. One account can have half."""
     idle_sandbox_bytes: PositiveInt = 2**30
     """Of working folders that one worker keeps in memory between calls, for five minutes at most."""
     schedules: PositiveInt = 100

@@ -59,8 +59,9 @@ class StartedJob:
     start_time: datetime | None = None
 
 
-# An `unpaid` call could not be afforded, and is tried again once the others have their results.
-CallState = Literal["new", "approved", "unpaid", "started", "action", "delegate", "sleep", "job"]
+# A `deferred` call could not be afforded, or may not overtake an earlier one. It is tried again once
+# no other call runs or waits.
+CallState = Literal["new", "approved", "deferred", "started", "action", "delegate", "sleep", "job"]
 
 
 @dataclass(frozen=True, slots=True)

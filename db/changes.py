@@ -109,6 +109,10 @@ class Draft:
             self.seen_funds = after if self.is_locked else change(self.seen_funds)
         return after
 
+    def write_first(self, write: Write) -> None:
+        """For a row that other writes refer to. They may be in an earlier statement otherwise."""
+        self._writes.insert(0, write)
+
     def write(self, *writes: Write) -> None:
         self._writes += writes
 

@@ -46,6 +46,11 @@ class Subscription(NamedTuple):
     def excess_micros(self) -> int:
         return max(self.period_micros - self.entitled_micros, 0)
 
+    @property
+    def owed_again_micros(self) -> int:
+        """Of the excess, what went to pay back the credit line."""
+        return min(self.excess_micros, self.repaid_micros)
+
 
 class Credit(NamedTuple):
     """An account's grants that have something left, or will have."""

@@ -80,12 +80,10 @@ def next_move(progress: Progress, now: datetime) -> Move:
     """This reads only what is stored, so an attempt after a crash takes a live one's path."""
     calls = progress.tools.pending
     if progress.ending and progress.ending.state is not State.COMPLETED:
-        # Lack of money is no reason to cut off a call that has been paid for.
-        started = [call for call in calls if call.state == "started" and progress.ending.shortfall]
-        return RunTools(started) if started else progress.ending
+        return _finish_paid_calls(progress, now) or progress.ending
     if progress.credentials.asked:
         return _wait_for_credentials(progress, now)
-    if runnable := [call for call in calls if call.state not in (*_WAITS, "unpaid")]:
+    if runnable := [call for call in calls if call.state not in (*_WAITS, "deferred")]:
         return RunTools(runnable)
     # Before waits end, so that input which is refused wakes no sleep.
     if unchecked := [
@@ -106,6 +104,18 @@ def next_move(progress: Progress, now: datetime) -> Move:
     if trigger := progress.compacting.trigger:
         return Compact(trigger)
     return progress.ending or CallModel()
+
+
+def _finish_paid_calls(progress: Progress, now: datetime) -> Move | None:
+    """Lack of money is no reason to cut off a call, or its job, that has been paid for."""
+    if not (progress.ending and progress.ending.shortfall):
+        return None
+    paid = [call for call in progress.tools.pending if call.state == "started" or call.job]
+    if runnable := [call for call in paid if call.state not in _WAITS]:
+        return RunTools(runnable)
+    if late := [call for call in _overdue(progress, now) if call in paid]:
+        return EndWaits(late)
+    return _wait_for(paid) if paid else None
 
 
 def _wait_for_credentials(progress: Progress, now: datetime) -> Move:

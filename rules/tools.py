@@ -63,9 +63,10 @@ def with_call(tools: Tools, changed: PendingCall) -> Tools:
     return replace(tools, pending=tuple(pending))
 
 
-def is_behind_unpaid(tools: Tools, call_id: str) -> bool:
+def calls_before(tools: Tools, call_id: str) -> list[PendingCall]:
+    """Those of its step that have no result yet."""
     position = pending_call(tools, call_id).position
-    return any(call.state == "unpaid" and call.position < position for call in tools.pending)
+    return [call for call in tools.pending if call.position < position]
 
 
 def keeps_failing(tools: Tools, call: PendingCall) -> bool:

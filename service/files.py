@@ -49,15 +49,16 @@ class Files(Handlers):
         checks.required(request, "session_id")
         session_id, folder = request.session_id, _within_folder(request.path)
         await sessions.root_of(self.pool, caller.account_id, session_id)
-        if folder and not (found := await sandbox_files.find(self.pool, session_id, folder)):
+        found = await self._find(session_id, folder) if folder else None
+        if folder and not found:
             raise NotFound("folder", folder)
-        if folder and found and found.kind != "folder":
+        if found and found.kind != "folder":
             return Page([_message(found)], "")
         # Latin-1 has a character for every byte.
         paging = Paging(request, f"files {session_id}", "")
         after = paging.after.encode("latin-1", errors="replace")
         files = await sandbox_files.list_under(
-            self.pool, session_id, folder, after, paging.size + 1
+            self.pool, session_id, found.path if found else "", after, paging.size + 1
         )
         return paging.page([(path_bytes(f.path).decode("latin-1"), _message(f)) for f in files])
 
@@ -65,7 +66,7 @@ class Files(Handlers):
         checks.required(request, "session_id", "path")
         account_id, path = caller.account_id, _within_folder(request.path)
         root_id = await sessions.root_of(self.pool, account_id, request.session_id)
-        if not (file := await sandbox_files.find(self.pool, request.session_id, path)):
+        if not (file := await self._find(request.session_id, path)):
             raise NotFound("file", request.path)
         if file.kind != "file":
             where = f" to {_shown(file.target)[:200]!r}" if file.target else ""
@@ -76,6 +77,13 @@ class Files(Handlers):
         except (StorageUnavailable, Unreadable):
             raise Unavailable(_UNAVAILABLE) from None
         return pb.GetFileResponse(artifact=messages.artifact(artifact), url=url)
+
+    async def _find(self, session_id: str, path: str) -> StoredFile | None:
+        """By its path as it is shown, in which U+FFFD stands for bytes that are not UTF-8."""
+        if "\ufffd" in path:
+            paths = sorted(file.path for file in await sandbox_files.current(self.pool, session_id))
+            path = next((each for each in paths if _shown(each) == path), path)
+        return await sandbox_files.find(self.pool, session_id, path)
 
     async def _copy(self, account_id: str, root_id: str, file: StoredFile) -> Artifact:
         """A file is stored among others, and a URL can only be for a whole object."""

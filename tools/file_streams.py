@@ -16,13 +16,13 @@ from ..isolation.threads import BLOCKING_CALLS
 class FileStream:
     """A file of any size, which goes to S3 as it is read."""
 
-    source: Path | BinaryIO | Iterable[bytes] | AsyncIterable[bytes]
+    source: str | Path | BinaryIO | Iterable[bytes] | AsyncIterable[bytes]
     name: str
 
 
-def _blocking_chunks(source: Path | BinaryIO | Iterable[bytes]) -> Iterator[bytes]:
-    if isinstance(source, Path):
-        source = source.open("rb")
+def _blocking_chunks(source: str | Path | BinaryIO | Iterable[bytes]) -> Iterator[bytes]:
+    if isinstance(source, str | Path):
+        source = Path(source).open("rb")  # noqa: SIM115
     if isinstance(source, io.RawIOBase | io.BufferedIOBase):
         with source:
             yield from iter(partial(source.read, MIB), b"")

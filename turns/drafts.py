@@ -205,7 +205,7 @@ class TreeDraft(Draft):
         if session.before:
             self.write(sessions.update(row, session.before, **session.columns))
         else:
-            self.write(sessions.insert(row, **session.columns))
+            self.write_first(sessions.insert(row, **session.columns))
         if users := session.users - {""}:
             self.write(sessions.add_users(row, users))
         if session.entries:

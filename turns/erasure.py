@@ -14,7 +14,7 @@ import structlog
 from ..artifacts import store
 from ..artifacts.bucket import Bucket, StorageUnavailable
 from ..contracts.errors import NotFound
-from ..db.queries import erasures, retention
+from ..db.queries import erasures, job_cancels, retention
 from ..db.queries.erasures import Erasure
 from .drafts import SessionDraft
 from .sessions import hide
@@ -24,6 +24,7 @@ log = structlog.get_logger()
 SESSIONS_PER_BATCH = 20
 # How long to wait for what is not the erasure's to hurry: a workflow's end, an upload, or S3.
 _REST = timedelta(seconds=1)
+_JOB_CANCEL_TRIES = 3
 
 
 def _take_on(session: SessionDraft, erasure: Erasure) -> None:
@@ -42,7 +43,7 @@ async def run_batch(writer: Writer, bucket: Bucket, erasure: Erasure) -> None:
 
 
 async def _hide_some(writer: Writer, erasure: Erasure) -> bool:
-    """Returns whether any are left. One may have been forked until the moment that it was hidden."""
+    """Returns whether sessions are left. One may have been forked until the moment that it was hidden."""
     database = writer.database
     await retention.delete_schedules(database, erasure.account_id, erasure.user)
     for session_id in await erasures.sessions_of(database.pool, erasure, SESSIONS_PER_BATCH):
@@ -51,6 +52,11 @@ async def _hide_some(writer: Writer, erasure: Erasure) -> bool:
         await retention.purge(database, session_id)
     if await erasures.sessions_of(database.pool, erasure, 1):
         return True
+    # Cancelling a job may take the user's credential.
+    who = (erasure.account_id, erasure.user)
+    if await job_cancels.has_tries_to_come(database.pool, *who, _JOB_CANCEL_TRIES):
+        return False
+    await job_cancels.delete_of_user(database.pool, *who)
     await retention.delete_belongings(database, erasure.account_id, erasure.user)
     await erasures.mark_hidden(database.pool, erasure)
     return False

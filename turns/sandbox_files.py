@@ -42,6 +42,9 @@ def fork_files(source: SessionDraft, fork: SessionDraft, end: int) -> None:
     past = draft.read(sandbox_files.read_past, source.id, end)
     if past.rows > limits.FORK_FILE_VERSIONS:
         raise OverLimit(f"a fork may have {limits.FORK_FILE_VERSIONS} versions of files at most")
-    fork.context = replace(fork.context, folder=FolderState(fork.id, past.last_change))
+    # Where history kept no state for this point, the fork has the source's latest.
+    attached = fork.context.folder.attached_through
+    folder = FolderState(fork.id, attached if attached <= end else past.last_change)
+    fork.context = replace(fork.context, folder=folder)
     draft.write(sandbox_files.copy(source.id, fork.id, end))
     draft.write(artifacts.share(source.row.account_id, fork.id, past.artifact_ids))

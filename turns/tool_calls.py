@@ -23,7 +23,7 @@ def context_of(turn: TurnRow, session: SessionRow, call_id: str) -> ToolContext:
     return ToolContext(call_id, *who, turn.progress.inbox.has_other_user)
 
 
-def mark(turn: TurnDraft, call_id: str, state: Literal["approved", "unpaid", "started"]) -> None:
+def mark(turn: TurnDraft, call_id: str, state: Literal["approved", "deferred", "started"]) -> None:
     call = replace(pending_call(turn.tools, call_id), state=state, waits_for="", deadline=None)
     turn.tools = with_call(turn.tools, call)
 

@@ -30,8 +30,8 @@ def hold_price(
         return True
     verdict = admit_tool(turn.draft, turn.row, turn.session.row, terms, Bound(0, most_uses))
     if isinstance(verdict, Refused):
-        mark(turn, call.call_id, "unpaid")
-        if all(other.state == "unpaid" for other in turn.tools.pending):
+        mark(turn, call.call_id, "deferred")
+        if all(other.state == "deferred" for other in turn.tools.pending):
             end_attempt(turn, stand_in_line(turn, verdict, config))
         elif verdict.shortfall and turn.progress.needs.fails_if_over_budget:
             failure = stand_in_line(turn, verdict, config)
@@ -40,10 +40,10 @@ def hold_price(
         return False
     turn.tools = with_call(turn.tools, replace(call, hold_id=verdict.id))
     turn.admission = replace(turn.admission, refused=None, is_counted=True)
-    if call.state == "unpaid":
+    if call.state == "deferred":
         # There is money again, so the others need not wait for this one to end.
         leave_line(turn)
         for other in turn.tools.pending:
-            if other.state == "unpaid":
+            if other.state == "deferred":
                 mark(turn, other.call_id, "approved")
     return True

@@ -163,7 +163,7 @@ class AccountTerms(_message.Message):
     @_builtins.property
     def anniversary(self) -> _timestamp_pb2.Timestamp:
         """The plan renews on this day of each month, at this time in UTC. The default is the moment at which
-        the account takes a plan. It cannot change while a period is running.
+        the account takes a plan. It may not be in the future, and cannot change while a period is running.
         """
 
     def __init__(

@@ -533,7 +533,7 @@ class StartTurnRequest(_message.Message):
     """For the turn's first step: `auto` (the default), `none`, `required` or a tool's name. Not with IF_BUSY_STEER."""
     fail_if_over_budget: _builtins.bool
     """Where the turn would wait for more credit or a new period, it fails as `budget_exhausted`. It still
-    waits for other calls' holds. Not with IF_BUSY_STEER.
+    waits for other model calls' holds. Not with IF_BUSY_STEER.
     """
     @_builtins.property
     def input(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Part]: ...

@@ -63,6 +63,11 @@ async def keep(reader: Reader, artifact_ids: Collection[str], retention: timedel
     return {row[0] for row in rows}
 
 
+async def sizes(reader: Reader, artifact_ids: Collection[str]) -> dict[str, int]:
+    query = "SELECT id, size_bytes FROM artifacts WHERE id = ANY($1)"
+    return {row[0]: row[1] for row in await reader.fetch(query, list(artifact_ids))}
+
+
 async def find_copy(reader: Reader, root_session_id: str, sha256: str, name: str) -> str | None:
     """The id of a file of the session's with this content and name, which will not expire at once."""
     artifact_id: str | None = await reader.fetchval(

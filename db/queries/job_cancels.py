@@ -51,3 +51,16 @@ async def put_back(reader: Reader, call_id: str, delay: timedelta) -> None:
 
 async def delete(reader: Reader, call_id: str) -> None:
     await reader.execute("DELETE FROM job_cancels WHERE call_id = $1", call_id)
+
+
+_OF_USER = "(context->>'account_id', context->>'user') = ($1, $2)"
+
+
+async def has_tries_to_come(reader: Reader, account_id: str, user: str, tries: int) -> bool:
+    """Whether a job of the user's is not cancelled, and has not yet had this many whole tries."""
+    query = f"SELECT true FROM job_cancels WHERE {_OF_USER} AND tries <= $3 LIMIT 1"
+    return bool(await reader.fetchval(query, account_id, user, tries))
+
+
+async def delete_of_user(reader: Reader, account_id: str, user: str) -> None:
+    await reader.execute(f"DELETE FROM job_cancels WHERE {_OF_USER}", account_id, user)

@@ -110,13 +110,37 @@ async def test_a_job_whose_call_ends_first_is_cancelled_and_not_charged(deploy, 
     assert await charges(app) == [("lost", 0)]
 
 
-async def test_polls_and_the_cancel_have_the_users_credential(deploy):
+@pytest.mark.parametrize("how", ["cancel", "erase"])
+async def test_polls_and_the_cancel_have_the_users_credential(deploy, how):
     app = await deploy(tools={"render": TOOLS["render"] | {"credential": "user"}})
     await app.client.put_credential("render", user="ada", secret="adas-token")
     run = await start(app)
     await until(lambda: "polled:adas-token" in noted(app.folder))
-    await run.cancel()
+    await (run.cancel() if how == "cancel" else app.client.erase_user("ada"))
     await until(lambda: "cancelled:adas-token" in noted(app.folder))
+    await until(
+        lambda: app.sql("SELECT FROM credentials HAVING count(*) = $1", int(how == "cancel"))
+    )
+
+
+async def test_a_file_that_passes_the_quota_is_an_error_and_is_not_charged(deploy):
+    app = await deploy(tools=TOOLS)
+    await app.sql("UPDATE accounts SET artifact_quota_bytes = $1", MIB)
+    (app.folder / "state").write_text("video")
+    result = await result_of(app, await start(app))
+    assert (result.is_error, "quota" in text_of(result)) == (True, True)
+    assert await charges(app) == [("failed", 0)]
+
+
+async def test_a_turn_that_fails_for_its_budget_lets_a_paid_job_finish(deploy):
+    app = await deploy(tools=TOOLS | {"lookup": {"price": 1000}})
+    calls = [Call("render", {"folder": str(app.folder)}), Call("lookup", {"key": "a"})]
+    app.sim.script(Reply(calls=calls))
+    run = await (await app.session("render", "lookup")).start("go", fail_if_over_budget=True)
+    await until(lambda: len(polls(app)) > 1)
+    (app.folder / "state").write_text("named file")
+    assert (await run.wait()).failure.code == "budget_exhausted"
+    assert (await charges(app), "refused" in noted(app.folder)) == ([("completed", DOLLAR)], False)
 
 
 async def test_a_job_that_no_other_worker_could_poll_is_stopped_at_once(deploy, logs):

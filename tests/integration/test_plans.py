@@ -283,6 +283,21 @@ async def test_a_moment_on_a_larger_plan_wipes_out_no_debt(app):
     assert balances == [5 * DOLLAR, -15 * DOLLAR] * 2
 
 
+async def test_debt_that_is_held_in_a_downgrade_is_owed_again_once_it_is_released(app):
+    await put(app, "free")
+    await put(app, monthly_credit_micros=20 * DOLLAR, tool_prices={"effect": "24"})
+    client = await app.new_account("cus", 0, plan="free", credit_line_micros=20 * DOLLAR)
+    await app.as_admin("AdjustBalance", account_id="cus", amount_micros=-15 * DOLLAR, reason="use")
+    await change(app, plan="pro")
+    call = Call("effect", {"log": str(log := app.folder / "log"), "wait_for": "/never"})
+    app.sim.script(Reply(calls=[call], usage=Tokens(1)))
+    run = await (await client.create_session(tools=["effect"])).start("go")
+    await until(log.exists)
+    await change(app, plan="free")
+    await run.cancel()
+    assert (await app.account("cus")).balance_micros == -15 * DOLLAR
+
+
 async def test_credit_that_is_held_in_a_downgrade_goes_once_it_is_released(app):
     await put(app, "basic", monthly_credit_micros=DOLLAR)
     await put(app, monthly_credit_micros=20 * DOLLAR, tool_prices={"effect": "15"})

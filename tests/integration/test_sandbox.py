@@ -1,16 +1,19 @@
 """A session's working folder: its tools, what is stored of it, and how long that lasts."""
 
 import os
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from support.deployment import DOLLAR, Deployment
-from support.sandbox import content, download, outputs, results, text_of
+from support.sandbox import content, download, outputs, results, shell, text_of
 from support.tools import picture
 from support.waiting import refused, until
+from turngate.artifacts import store
 from turngate.artifacts.bucket import key_of
 from turngate.client import File, Image, pb
-from turngate.testing import Call
+from turngate.contracts.ids import id_at
+from turngate.testing import Call, Reply
 
 SURVEY = r"find * -printf '%p %y %m %n %l\n' -type f -printf '%p %s %T@\n' | sort; cat a"
 
@@ -141,6 +144,55 @@ async def test_a_fork_has_the_files_of_its_turn_and_outlasts_its_source(tenant, 
     await tenant.sweep()
     assert await outputs(tenant, early, "cat f; ls") == ["0\nf\nonly-0\n"]
     assert (await paths(tenant, empty), await uploaded(tenant)) == ([], 2)
+
+
+async def test_a_fork_has_the_artifacts_too_and_does_not_attach_a_removed_file_again(
+    tenant, session
+):
+    await outputs(tenant, session, "rm a.csv", input=["go", File(b"a\n1\n", "a.csv")])
+    assert await outputs(tenant, await session.fork(), "ls") == ["[no output]"]
+    await outputs(tenant, session, "echo kept > f", Call("share_file", {"path": "f"}))
+    assert await outputs(tenant, await session.fork(), "ls") == ["f\n"]
+
+
+async def test_calls_run_in_order_whichever_is_approved_first(tenant):
+    session = await tenant.session(pb.ToolRef(name="box", policy=pb.TOOL_POLICY_ASK))
+    tenant.sim.script(Reply(calls=[shell(f"echo {number} >> f") for number in range(3)]))
+    run = await session.start("go")
+    actions = (await tenant.waiting(run, pb.WAIT_REASON_ACTION)).pending_actions
+    for action in sorted(actions, key=lambda action: action.call.arguments_json, reverse=True):
+        await tenant.waiting(run, pb.WAIT_REASON_ACTION)
+        await until(lambda: tenant.has_no_activity(run.turn))
+        await tenant.call("ResolveAction", action_id=action.id, approval={"approved": True})
+    await run.result()
+    assert await content(tenant, session, "f") == b"0\n1\n2\n"
+
+
+async def test_localhost_has_an_address_and_a_file_of_any_name_can_be_fetched(tenant, session):
+    [found, _] = await outputs(tenant, session, "getent hosts localhost", r"echo 1 > $'a\xff'")
+    assert found.split()[1] == "localhost"
+    assert [await content(tenant, session, path) for path in await paths(tenant, session)] == [
+        b"1\n"
+    ]
+
+
+async def test_a_deleted_file_expires_though_one_that_was_saved_with_it_is_in_use(
+    tenant, session, monkeypatch
+):
+    long_ago = datetime.now(UTC) - timedelta(days=31)
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "new_id", lambda kind: id_at(kind, long_ago, os.urandom(8)))
+        await outputs(tenant, session, "seq 1000 > big; echo a > small; ln small same")
+    await outputs(tenant, session, "rm big")
+    for _ in range(2):
+        await tenant.sql(
+            "UPDATE artifacts SET sweep_time = sweep_time - interval '20 days' WHERE account_id = $1",
+            tenant.account_id,
+        )
+        await tenant.sweep()
+        assert await outputs(tenant, session, "cat small same") == ["a\na\n"]
+        tenant.node.folders.close()
+    assert (await tenant.account()).artifact_bytes == 2
 
 
 @pytest.mark.parametrize("how", ["delete", "erase"])

@@ -53,6 +53,8 @@ def poll(handle, context):
             raise ConnectionRefusedError
         case "video":
             return ["Here it is.", FileStream(video(41), "film.bin")]
+        case "named file":
+            return FileStream(str(state), "state.txt")
         case "bytes":
             return File(b"".join(video(41)), "film.bin")
         case "broken video":

@@ -27,7 +27,7 @@ class Copy:
 
 class FolderCache:
     def __init__(self, limits: LimitsConfig) -> None:
-        self.in_use = Shares(limits.sandbox_calls, greed=3)
+        self.in_use = Shares(limits.sandbox_calls)
         self._most_bytes = limits.idle_sandbox_bytes
         # By session, with the longest idle first. Each has its size, and the timer that closes it.
         self._idle: dict[str, tuple[Copy, int, asyncio.TimerHandle]] = {}

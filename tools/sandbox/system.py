@@ -7,7 +7,7 @@ from pathlib import Path
 from ...contracts.config import SandboxConfig
 from ...contracts.errors import SetupError
 from ...isolation.programs import programs
-from .keeper.wire import FOLDER, GROUPS, HOME, SCRATCH, SCRIPT, USERS
+from .keeper.wire import FOLDER, GROUPS, HOME, HOSTS, SCRATCH, SCRIPT, USERS
 
 # Programs and their data. Applications are often put in /usr/src or /usr/local/etc, which are left out.
 _PARTS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")
@@ -27,7 +27,9 @@ def arguments(name: str, config: SandboxConfig, config_folder: Path) -> list[str
     root = (config_folder / config.root).resolve() if config.root else Path("/")
     if not root.is_dir():
         raise SetupError(f"sandboxes.{name}.root: {root} is not a folder")
-    shown = _all_of(root) if config.root else _SYSTEM + _CERTIFICATES * config.network
+    # Debian keeps a part of Java itself there.
+    java = [f"etc/{path.name}" for path in root.glob("etc/java-*")]
+    shown = _all_of(root) if config.root else _SYSTEM + java + _CERTIFICATES * config.network
     words = [*_ISOLATION.split(), "--hostname", "sandbox", *_read_only(root, shown)]
     if any(config_folder.is_relative_to(root / path) for path in shown):
         hidden = str("/" / config_folder.relative_to(root))
@@ -42,6 +44,8 @@ def arguments(name: str, config: SandboxConfig, config_folder: Path) -> list[str
             "--share-net",
             *(w for file in _NAME_LOOKUP for w in ("--ro-bind-try", file, file)),
         ]
+    else:
+        words += ["--ro-bind", HOSTS, "/etc/hosts"]
     words += ["--proc", "/proc", "--dev", "/dev", "--bind", f"{SCRATCH}/shm", "/dev/shm"]
     words += ["--bind", f"{SCRATCH}/tmp", "/tmp", "--bind", FOLDER, HOME, "--chdir", HOME]
     for source, place in ((SCRIPT, _COMMAND), (USERS, "/etc/passwd"), (GROUPS, "/etc/group")):

@@ -8,12 +8,12 @@ off, undone or superseded is never seen, and the call can simply run again.
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from ...artifacts.store import Store, Unreadable
 from ...contracts.history import Call, Text
-from ...contracts.ids import new_id
+from ...contracts.ids import id_at, new_id
 from ...contracts.limits import MIB
 from ...contracts.sandbox import StoredFile, path_bytes
 from ...db.queries import artifacts, history, sandbox_files
@@ -94,8 +94,7 @@ class Visitor:
         """The others are in use, and so their retention starts again."""
         if not (ids := {file.artifact_id for file in files.values()} - {""}):
             return []
-        retention = timedelta(seconds=self.store.config.retention.artifact_seconds)
-        gone = ids - await artifacts.keep(self.store.database.pool, ids, retention)
+        gone = ids - await artifacts.keep(self.store.database.pool, ids, self._retention)
         return [path for path, file in files.items() if file.artifact_id in gone] if gone else []
 
     async def _attach(self, copy: Copy) -> tuple[dict[str, Place], list[str]]:
@@ -129,12 +128,35 @@ class Visitor:
             raise Undone(
                 unpaid, f"Files cannot be saved, because {_NOT_SAVED[error.reason]}"
             ) from None
-        if changed or removed or expired:
+        saved = {file.path: file for file in changed}
+        copy.files |= saved
+        for path in removed:
+            del copy.files[path]
+        moved = {file.path: file for file in await self._repack(copy, uploads)}
+        copy.files |= moved
+        if saved or moved or removed or expired:
             copy.version = new_id("files")
-            copy.files |= {file.path: file for file in changed}
-            for path in removed:
-                del copy.files[path]
+        changed = list((saved | moved).values())
         return FolderUpdate(copy.version, changed, [*removed, *expired], uploads), dropped
+
+    async def _repack(self, copy: Copy, uploads: Store) -> list[StoredFile]:
+        """Move files out of old packs that also hold deleted content, so that it can expire."""
+        oldest_wanted = id_at("art", datetime.now(UTC) - self._retention, b"")
+        if not (old := [f for f in copy.files.values() if "" < f.artifact_id < oldest_wanted]):
+            return []
+        unused = await artifacts.sizes(self.store.database.pool, {f.artifact_id for f in old})
+        for artifact_id, _, size in {(f.artifact_id, f.artifact_offset, f.size_bytes) for f in old}:
+            unused[artifact_id] -= size
+        moving = [file for file in old if unused[file.artifact_id]]
+        try:
+            return await transfer.save(copy.folder, uploads, moving, {})
+        except NotSaved:
+            # They are safe where they are, and the next call tries again.
+            return []
+
+    @property
+    def _retention(self) -> timedelta:
+        return timedelta(seconds=self.store.config.retention.artifact_seconds)
 
 
 def _size(files: dict[str, StoredFile]) -> int:

@@ -4,7 +4,7 @@ import ctypes
 import os
 import signal
 
-from .wire import BASE, FOLDER, GROUPS, HOME, USER_ID, USERS
+from .wire import BASE, FOLDER, GROUPS, HOME, HOSTS, USER_ID, USERS
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _NOBODY = 65534
@@ -69,3 +69,4 @@ def enter() -> None:
     os.mkdir(FOLDER)
     _write(USERS, f"agent:x:{USER_ID}:{USER_ID}::{HOME}:/bin/sh\n")
     _write(GROUPS, f"agent:x:{USER_ID}:\n")
+    _write(HOSTS, "127.0.0.1 localhost sandbox\n::1 localhost\n")

@@ -9,7 +9,9 @@ HOME = "/work"
 # Where the keeper mounts it and a command's scratch space. Whatever else is there becomes hidden.
 BASE = "/dev/shm"
 FOLDER, SCRATCH = f"{BASE}/folder", f"{BASE}/scratch"
-SCRIPT, USERS, GROUPS = f"{BASE}/command", f"{BASE}/passwd", f"{BASE}/group"
+SCRIPT, USERS, GROUPS, HOSTS = (
+    f"{BASE}/{name}" for name in ("command", "passwd", "group", "hosts")
+)
 USER_ID = 1000
 MIB = 2**20
 
