@@ -5,20 +5,25 @@ import os
 import shlex
 import signal
 import sys
-import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from google.protobuf.json_format import MessageToJson
 
-from ..client import AsyncClient, AsyncRun, AsyncSession, TurngateError
+from ..client import AsyncClient, AsyncRun, AsyncSession, File, TurngateError
 from ..contracts import pb
+from ..contracts.errors import SetupError
 from ..contracts.text import one_line
+from .files import read_attachment
+from .keyboard import Keyboard
 from .remote import with_client
 from .terminal import Printer
 
 _PATIENCE_SECONDS = 60
+_QUIET_SECONDS = 2
+_NO_WORKER = "No worker is running, so the turn waits. Start one with `turngate worker`."
 
 
 @dataclass(frozen=True)
@@ -31,56 +36,16 @@ class Setup:
     user: str = ""
 
 
-class _Keyboard:
-    """Lines of standard input. Each goes to the newest reader, so a question comes before steering."""
-
-    def __init__(self) -> None:
-        self._lines: list[str] = []
-        self._readers: list[asyncio.Future[None]] = []
-        self._is_over = False
-        self._is_started = False
-
-    def _pump(self, loop: asyncio.AbstractEventLoop) -> None:
-        # An unbuffered file of its own has no lock for this thread to hold at exit.
-        with suppress(RuntimeError), open(os.dup(0), "rb", buffering=0) as stdin:
-            for line in stdin:
-                loop.call_soon_threadsafe(self._take, line.decode(errors="replace").strip())
-            loop.call_soon_threadsafe(self.end)
-
-    def _take(self, line: str) -> None:
-        self._lines.append(line)
-        if waiting := [reader for reader in self._readers if not reader.done()]:
-            waiting[-1].set_result(None)
-
-    def end(self) -> None:
-        self._is_over = True
-        for reader in self._readers:
-            if not reader.done():
-                reader.set_result(None)
-
-    async def read(self) -> str | None:
-        loop = asyncio.get_running_loop()
-        if not self._is_started:
-            self._is_started = True
-            threading.Thread(target=self._pump, args=[loop], daemon=True).start()
-        while not self._lines and not self._is_over:
-            self._readers.append(reader := loop.create_future())
-            try:
-                await reader
-            finally:
-                self._readers.remove(reader)
-        return self._lines.pop(0) if self._lines else None
-
-
 class _Conversation:
     def __init__(self, client: AsyncClient, *, is_quiet: bool = False) -> None:
         self.printer = Printer()
-        self.keyboard = _Keyboard()
+        self.keyboard = Keyboard()
         self._client = client
         self._is_quiet = is_quiet
         self._interrupted = asyncio.Event()
         self._is_following = False
         self._user = ""
+        self._has_news = False
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._interrupt)
 
     def _interrupt(self) -> None:
@@ -138,8 +103,24 @@ class _Conversation:
 
     async def _show(self, run: AsyncRun) -> None:
         async for update in run:
+            self._has_news = True
             if not self._is_quiet:
                 self.printer.show(update)
+
+    async def _explain_silence(self, turn_id: str) -> None:
+        was_told = False
+        while True:
+            self._has_news = False
+            await asyncio.sleep(_QUIET_SECONDS)
+            if self._has_news:
+                continue
+            # The stream reports whatever is wrong with the API itself.
+            with suppress(TurngateError):
+                request = pb.GetTurnRequest(turn_id=turn_id)
+                found = await self._client.call(self._client.turns.GetTurn, request)
+                if found.has_no_worker and not was_told:
+                    self.printer.remark(_NO_WORKER, "yellow")
+                was_told = found.has_no_worker
 
     async def follow(self, run: AsyncRun) -> pb.Turn:
         """Ctrl-C cancels the turn."""
@@ -147,6 +128,7 @@ class _Conversation:
         self._interrupted.clear()
         showing = asyncio.create_task(self._show(run))
         interrupted = asyncio.create_task(self._interrupted.wait())
+        explaining = asyncio.create_task(self._explain_silence(run.turn.id))
         try:
             await asyncio.wait([showing, interrupted], return_when=asyncio.FIRST_COMPLETED)
             if showing.done():
@@ -157,6 +139,7 @@ class _Conversation:
                 turn = await run.cancel("interrupted in the terminal")
         finally:
             interrupted.cancel()
+            explaining.cancel()
             self._is_following = False
         if not self._is_quiet:
             self.printer.summary(turn)
@@ -169,7 +152,7 @@ class _Conversation:
 
         async def steer() -> None:
             nonlocal is_steered
-            while sys.stdin.isatty() and (line := await self.keyboard.read()) is not None:
+            while self.keyboard.is_terminal and (line := await self.keyboard.read()) is not None:
                 if line:
                     is_steered = True
                     await self._try(session.start(line, user=self._user, if_busy=pb.IF_BUSY_STEER))
@@ -207,24 +190,50 @@ class _Conversation:
                 *item.user_message.input,
                 *(p for m in item.model_step.messages for p in m.content),
             ]
-            if text := one_line(" ".join(part.text for part in said), 200):
-                self.printer.remark(f"> {text}" if item.HasField("user_message") else text)
+            text = " ".join(part.text for part in said if part.text)
+            if text and item.HasField("user_message"):
+                self.keyboard.history.append_string(text)
+                text = f"> {text}"
+            if text:
+                self.printer.remark(one_line(text, 200))
         if active:
             await self.follow_and_steer(session, await session.attach(active))
-        while True:
-            self.printer.prompt("> ")
-            if (line := await self.keyboard.read()) is None:
-                break
-            if line and (run := await self._try(session.start(line, user=self._user))):
+        while message := await self._next_message():
+            if run := await self._try(session.start(message, user=self._user)):
                 await self.follow_and_steer(session, run)
         self.printer.remark(f"\nGo on later with: turngate chat --session {session.id}")
 
+    async def _next_message(self) -> list[str | File]:
+        """With the files that were attached before it. Empty at the end of input."""
+        files: list[File] = []
+        while (line := await self.keyboard.edit("> ")) is not None:
+            command, _, path = line.partition(" ")
+            if command == "/attach":
+                try:
+                    files.append(read_attachment(_typed_path(path.strip())))
+                    self.printer.remark(f"{files[-1].name} goes with your next message.")
+                except SetupError as error:
+                    self.printer.remark(str(error), "red")
+            elif line:
+                return [line, *files]
+        return []
 
-def run(setup: Setup, prompt: str, as_json: bool) -> int:
+
+def _typed_path(typed: str) -> Path:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    with suppress(ValueError):
+        if not os.path.exists(typed):
+            [typed] = shlex.split(typed)
+    return Path(os.path.expanduser(typed))
+
+
+def run(setup: Setup, prompt: str, attached: Sequence[Path], as_json: bool) -> int:
+    message: list[str | File] = [prompt, *map(read_attachment, attached)]
+
     async def one_turn(client: AsyncClient) -> pb.Turn:
         conversation = _Conversation(client, is_quiet=as_json)
         session = await conversation.open(setup)
-        return await conversation.follow(await session.start(prompt, user=setup.user))
+        return await conversation.follow(await session.start(message, user=setup.user))
 
     turn = with_client(one_turn, "TURNGATE_API_KEY")
     if as_json:

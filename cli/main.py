@@ -26,6 +26,26 @@ User = Annotated[str, typer.Option(help="Whose turns they are, for notes, creden
 TurnId = Annotated[str, typer.Argument(help="A turn's id, or its workflow's.")]
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"turngate {version('turngate')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def dev(
     config: ConfigFile = None,
@@ -87,6 +107,9 @@ def run(
     instructions: Instructions = "",
     agent: AgentName = "",
     user: User = "",
+    attach: Annotated[
+        list[Path] | None, typer.Option(help="A file to send. Repeat for more.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print only the ended turn.")] = False,
 ) -> None:
     """Run one turn and stream its answer. Exits 1 unless it completes."""
@@ -94,7 +117,9 @@ def run(
 
     setup = conversation.Setup(session, model, instructions, tool or [], agent, user)
     raise typer.Exit(
-        conversation.run(setup, sys.stdin.read() if prompt == "-" else prompt, as_json)
+        conversation.run(
+            setup, sys.stdin.read() if prompt == "-" else prompt, attach or [], as_json
+        )
     )
 
 
@@ -107,7 +132,11 @@ def chat(
     agent: AgentName = "",
     user: User = "",
 ) -> None:
-    """Talk to an agent. Typing during a turn steers it, Ctrl-C cancels it, and Ctrl-D leaves."""
+    """Talk to an agent.
+
+    `/attach FILE` adds a file to the next message, and the up arrow brings back earlier ones. Typing
+    during a turn steers it, Ctrl-C cancels it, and Ctrl-D leaves.
+    """
     from . import conversation
 
     conversation.chat(conversation.Setup(session, model, instructions, tool or [], agent, user))

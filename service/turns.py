@@ -1,5 +1,6 @@
 """Starting turns, and what callers do to them."""
 
+from datetime import timedelta
 from functools import partial
 
 from ..artifacts.store import Store
@@ -8,6 +9,7 @@ from ..contracts.errors import Invalid
 from ..contracts.history import UserMessage
 from ..contracts.ids import new_id
 from ..contracts.turns import Priority, TurnTerms
+from ..db.queries import workers
 from ..db.queries.api_keys import Tenant
 from ..db.queries.events import log_bounds
 from ..db.queries.requests import Result, recall
@@ -92,9 +94,13 @@ class Turns(Handlers):
         )
         return await views.get_turn(self.pool, caller.account_id, asked["turn_id"])
 
-    async def get_turn(self, request: pb.GetTurnRequest, caller: Caller) -> pb.Turn:
+    async def get_turn(self, request: pb.GetTurnRequest, caller: Caller) -> pb.GetTurnResponse:
         checks.required(request, "turn_id")
-        return await views.get_turn(self.pool, caller.account_id, request.turn_id)
+        turn = await views.get_turn(self.pool, caller.account_id, request.turn_id)
+        lease = timedelta(seconds=self.node.config.turns.attempt_timeout_seconds)
+        needs_worker = turn.state in (pb.TURN_STATE_QUEUED, pb.TURN_STATE_RUNNING)
+        has_no_worker = needs_worker and not await workers.is_any_live(self.pool, lease)
+        return pb.GetTurnResponse(turn=turn, has_no_worker=has_no_worker)
 
     async def cancel_turn(self, request: pb.CancelTurnRequest, caller: Caller) -> pb.Turn:
         checks.required(request, "turn_id")

@@ -615,16 +615,20 @@ class GetTurnResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TURN_FIELD_NUMBER: _builtins.int
+    HAS_NO_WORKER_FIELD_NUMBER: _builtins.int
+    has_no_worker: _builtins.bool
+    """The turn is queued or running, and no worker is up. It goes on once one is."""
     @_builtins.property
     def turn(self) -> _turn_pb2.Turn: ...
     def __init__(
         self,
         *,
         turn: _turn_pb2.Turn | None = ...,
+        has_no_worker: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["turn", b"turn"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["turn", b"turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_no_worker", b"has_no_worker", "turn", b"turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

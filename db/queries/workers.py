@@ -136,13 +136,21 @@ class LiveWorker:
     is_draining: bool | None
 
 
+_IS_LIVE = f"NOT ({IS_GONE} OR {_IS_SILENT} OR {_IS_UNLOCKED})"
+
+
+async def is_any_live(reader: Reader, usual_lease: timedelta) -> bool:
+    query = f"SELECT true FROM workers WHERE {_IS_LIVE} LIMIT 1"
+    return bool(await reader.fetchval(query, usual_lease))
+
+
 async def list_live(reader: Reader, usual_lease: timedelta) -> list[LiveWorker]:
     rows = await reader.fetch(
         f"""SELECT id, seen_time, coalesce(attempts, 0) AS attempts, max_attempts, version, is_draining
             FROM workers LEFT JOIN (
                 SELECT worker_id AS id, count(*) AS attempts FROM turns
                 WHERE attempt_open AND check_time IS NOT NULL GROUP BY worker_id) AS load USING (id)
-            WHERE NOT ({IS_GONE} OR {_IS_SILENT} OR {_IS_UNLOCKED}) ORDER BY id""",
+            WHERE {_IS_LIVE} ORDER BY id""",
         usual_lease,
     )
     return [LiveWorker(**row) for row in rows]

@@ -9,6 +9,7 @@ import signal
 import sys
 import tomllib
 
+from support.deployment import TESTS
 from support.waiting import until
 from turngate.client import pb
 from turngate.devstack.processes import Process
@@ -37,6 +38,31 @@ async def test_run_streams_the_answer_and_ends_with_tokens_cost_and_a_link(app):
     assert (status, "failed as provider_rejected" in notes) == (1, True)
 
 
+async def test_run_says_when_no_worker_is_up_and_sends_its_files_once_one_is(deploy):
+    app = await deploy(worker=False)
+    (app.folder / "a.csv").write_text("units\n720\n")
+    assert "gone: No such file" in (await app.cli("run", "go", "--attach", "gone"))[2]
+    command = [sys.executable, "-m", "turngate", "run", "go", "--attach", app.folder / "a.csv"]
+    app.processes.append(run := Process("run", command, app.folder / "log", env=app.environ()))
+    run.start()
+    await until(lambda: "No worker is running" in run.log.read_text())
+    app.sim.script(Reply("Got it.", gate=(gate := Gate())))
+    await app.start_node("worker")
+    await gate.reached()
+    [turn] = await app.client.list_turns()
+    assert not (await app.call("GetTurn", turn_id=turn.id)).has_no_worker
+    gate.open()
+    await until(lambda: not run.is_running)
+    assert "Got it." in run.log.read_text() and "720" in app.sim.requests[0].last.text
+
+
+async def test_chat_takes_piped_lines_and_the_version_is_the_projects(app):
+    status, answers, _ = await app.cli("chat", stdin=b"one\n\ntwo")
+    assert (status, answers) == (0, "You said: one\nYou said: two\n")
+    project = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]
+    assert await app.cli("--version") == (0, f"turngate {project['version']}\n", "")
+
+
 async def test_chat_asks_for_approval_steers_cancels_and_resumes(deploy):
     app = await deploy(tools={"lookup": {"policy": "ask"}})
     keyboard, terminal = pty.openpty()
@@ -44,6 +70,8 @@ async def test_chat_asks_for_approval_steers_cancels_and_resumes(deploy):
     asyncio.get_running_loop().add_reader(keyboard, lambda: screen.extend(os.read(keyboard, 4096)))
 
     async def expect(text, then=""):
+        # The editor turns bracketed paste on once it has the terminal.
+        text = "\x1b[?2004h" if text == "> " else text
         await until(lambda: text.encode() in screen)
         del screen[: screen.index(text.encode()) + len(text)]
         os.write(keyboard, then.encode())
@@ -51,7 +79,13 @@ async def test_chat_asks_for_approval_steers_cancels_and_resumes(deploy):
     async def chat(*flags):
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
         return await asyncio.create_subprocess_exec(
-            sys.executable, "-m", "turngate", "chat", *flags, env=app.environ(), **streams
+            sys.executable,
+            "-m",
+            "turngate",
+            "chat",
+            *flags,
+            env=app.environ(TERM="xterm"),
+            **streams,
         )
 
     app.sim.script(
@@ -77,8 +111,19 @@ async def test_chat_asks_for_approval_steers_cancels_and_resumes(deploy):
         assert await process.wait() == 0
         [[session_id]] = await app.sql("SELECT id FROM sessions")
         process = await chat("--session", session_id)
-        await expect("> and also this", "again\n")
-        await expect("You said: again", "\x04")
+        await expect("> more")
+        # The up arrow, Ctrl-A and some more text.
+        await expect("> ", "\x1b[A\x01once \n")
+        await expect("You said: once more")
+        await expect("> ", "/attach missing\n")
+        await expect("missing: No such file")
+        (attached := app.folder / "a table.csv").write_text("units\n720\n")
+        await expect("> ", f"/attach '{attached}'\n")
+        await expect("a table.csv goes with")
+        await expect("> ", "\x1b[200~pasted\rlines\x1b[201~\n")
+        await expect("You said: pasted")
+        assert re.match("pasted\nlines.*units\n720", app.sim.requests[-1].last.text, re.DOTALL)
+        await expect("> ", "\x04")
         assert await process.wait() == 0
     finally:
         if process.returncode is None:
