@@ -81,6 +81,8 @@ class Upkeep:
         holds, stalled_seconds = await reconciling.vital_signs(node.pool)
         telemetry.open_holds.set(holds)
         telemetry.stalled_age.set(stalled_seconds)
+        for kind, seconds in (await reconciling.overdue_work(node.pool)).items():
+            telemetry.overdue_work.set(seconds, {"kind": kind})
         for name, sink in node.config.sinks.items():
             status = await sink_status(node.pool, name, sink.topic)
             telemetry.sink_lag.set(status.lag_seconds, {"sink": name})

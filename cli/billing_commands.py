@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -41,32 +41,52 @@ def _moment(text: str) -> datetime:
         ) from None
 
 
+def _dollars_option(meaning: str) -> Any:
+    return typer.Option(parser=_micros, metavar="DOLLARS", help=meaning)
+
+
+def _time_option(meaning: str) -> Any:
+    return typer.Option(
+        parser=_moment, metavar="TIME", help=f"{meaning} ISO 8601, in UTC by default."
+    )
+
+
 Account = Annotated[str, typer.Argument(metavar="ACCOUNT")]
 Dollars = Annotated[int, typer.Argument(parser=_micros, metavar="DOLLARS")]
-DollarsOption = Annotated[int | None, typer.Option(parser=_micros, metavar="DOLLARS")]
-Moment = Annotated[
-    datetime | None,
-    typer.Option(parser=_moment, metavar="TIME", help="ISO 8601, in UTC by default."),
-]
 RequestId = Annotated[str, typer.Option(help="Makes the command safe to repeat.")]
 Reason = Annotated[str, typer.Option(help="Goes into the ledger.")]
 Allowed = Annotated[
     str | None,
     typer.Option(metavar="NAME,...", help="The only ones that it may use. '' is all unrestricted."),
 ]
-Format = Annotated[Literal["table", "json", "csv"], typer.Option("--format")]
+Format = Annotated[
+    Literal["table", "json", "csv"], typer.Option("--format", help="How to print it.")
+]
 
 
 def _terms(
     context: typer.Context,
     account: Account,
-    plan: Annotated[str | None, typer.Option(help="'' takes it off its plan.")] = None,
-    anniversary: Moment = None,
-    credit_line: DollarsOption = None,
-    markup_percent: Annotated[str | None, typer.Option(help="'' is the plan's.")] = None,
-    low_balance: DollarsOption = None,
-    max_concurrent_calls: Annotated[int | None, typer.Option(min=0, max=2**31 - 1)] = None,
-    artifact_quota_bytes: Annotated[int | None, typer.Option(min=0, max=2**62)] = None,
+    plan: Annotated[str | None, typer.Option(help="Its plan. '' takes it off its plan.")] = None,
+    anniversary: Annotated[
+        datetime | None, _time_option("An earlier time, from which its plan's months count.")
+    ] = None,
+    credit_line: Annotated[
+        int | None, _dollars_option("How far its balance may go below zero.")
+    ] = None,
+    markup_percent: Annotated[
+        str | None, typer.Option(help="Added to the cost of its calls. '' is the plan's.")
+    ] = None,
+    low_balance: Annotated[
+        int | None, _dollars_option("Falling below this makes a `low_balance` event.")
+    ] = None,
+    max_concurrent_calls: Annotated[
+        int | None,
+        typer.Option(min=0, max=2**31 - 1, help="Its model calls in flight. 0 is no cap."),
+    ] = None,
+    artifact_quota_bytes: Annotated[
+        int | None, typer.Option(min=0, max=2**62, help="How much it may store in S3.")
+    ] = None,
     models: Allowed = None,
     tools: Allowed = None,
 ) -> None:
@@ -105,8 +125,8 @@ def list_accounts(output: Format = "table") -> None:
 def grant(
     account: Account,
     dollars: Dollars,
-    effective: Moment = None,
-    expires: Moment = None,
+    effective: Annotated[datetime | None, _time_option("When it joins the balance.")] = None,
+    expires: Annotated[datetime | None, _time_option("When it expires.")] = None,
     priority: Annotated[
         int, typer.Option(min=-(2**31), max=2**31 - 1, help="The lowest is spent first.")
     ] = 0,
@@ -143,7 +163,9 @@ def refund(
     account: Account,
     model_call: str,
     reason: Reason,
-    dollars: DollarsOption = None,
+    dollars: Annotated[
+        int | None, _dollars_option("The default is all that has not been refunded.")
+    ] = None,
     request_id: RequestId = "",
 ) -> None:
     """Give back what a call to a model or a tool was charged, or some of it."""
@@ -196,7 +218,7 @@ def list_plans(output: Format = "table") -> None:
 def create_key(
     account: Account,
     name: Annotated[str, typer.Option(help="Says what it is for.")] = "",
-    expires: Moment = None,
+    expires: Annotated[datetime | None, _time_option("When it expires.")] = None,
     scope: Annotated[
         list[str] | None, typer.Option(help="turns or billing. Repeatable. The default is both.")
     ] = None,
@@ -228,11 +250,13 @@ def set_limit(
     account: Account,
     meter: Literal["cost", "tokens", "turns"],
     amount: Annotated[str, typer.Argument(help="Dollars for cost, otherwise a count.")],
-    per: Literal["day", "month"] | None = None,
-    workspace: str | None = None,
-    user: str | None = None,
-    session: str | None = None,
-    turn: str | None = None,
+    per: Annotated[
+        Literal["day", "month"] | None, typer.Option(help="Not for a session or a turn.")
+    ] = None,
+    workspace: Annotated[str | None, typer.Option(help="Limit this workspace.")] = None,
+    user: Annotated[str | None, typer.Option(help="Limit this user.")] = None,
+    session: Annotated[str | None, typer.Option(help="Limit this session's cost.")] = None,
+    turn: Annotated[str | None, typer.Option(help="Limit this turn's cost.")] = None,
 ) -> None:
     """Limit the account, or one workspace, user, session or turn of it. '*' is each one."""
     given = {"workspace": workspace, "user": user, "session": session, "turn": turn}
@@ -273,7 +297,7 @@ def list_sinks() -> None:
 
 @sinks.command()
 def replay(
-    name: str, since: Annotated[datetime, typer.Option(parser=_moment, metavar="TIME")]
+    name: str, since: Annotated[datetime, _time_option("Of the first event to send.")]
 ) -> None:
     """Deliver everything from a point in time again, parked events included."""
     from . import billing_calls
@@ -286,11 +310,11 @@ def usage(
     by: Annotated[
         list[str] | None,
         typer.Option(
-            help="day, month, account, model, tool, agent, purpose, workspace, user or session."
+            help="Group by day, month, account, model, tool, agent, purpose, workspace, user or session."
         ),
     ] = None,
-    since: Moment = None,
-    until: Moment = None,
+    since: Annotated[datetime | None, _time_option("The start of the period.")] = None,
+    until: Annotated[datetime | None, _time_option("Its end, which is left out.")] = None,
     output: Format = "table",
 ) -> None:
     """Show totals of usage, by default for this month."""

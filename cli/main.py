@@ -20,7 +20,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-ConfigFile = Annotated[Path | None, typer.Option("--config", help="The TOML file.")]
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option("--config", help="The configuration file. The default is TURNGATE_CONFIG."),
+]
 SessionId = Annotated[str, typer.Option("--session", help="Go on with this session.")]
 User = Annotated[str, typer.Option(help="Whose turns they are, for notes, credentials and limits.")]
 TurnId = Annotated[str, typer.Argument(help="A turn's id, or its workflow's.")]
@@ -61,7 +64,9 @@ def dev(
 
 
 @app.command()
-def simulate(port: Annotated[int, typer.Option(min=0, max=65535)] = 8089) -> None:
+def simulate(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8089,
+) -> None:
     """Serve a model that echoes, and print its configuration. `/TOOL {...}` makes it call a tool."""
     from . import simulation
 
@@ -70,7 +75,7 @@ def simulate(port: Annotated[int, typer.Option(min=0, max=65535)] = 8089) -> Non
 
 @app.command()
 def api(config: ConfigFile = None) -> None:
-    """Serve the gRPC API."""
+    """Serve the API, over gRPC and HTTP."""
     from ..server import serving
 
     serving.serve("api", config)

@@ -19,7 +19,7 @@ def create(
     session: Annotated[str, typer.Option(help="Run in this session, and not in new ones.")] = "",
     agent: AgentName = "",
     time_zone: Annotated[str, typer.Option(help="Such as Europe/Lisbon.")] = "UTC",
-    user: str = "",
+    user: Annotated[str, typer.Option(help="Whose turns they are.")] = "",
 ) -> None:
     """Create a schedule, for a session or for a stored agent."""
     from . import schedule_calls

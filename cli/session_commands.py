@@ -28,9 +28,10 @@ Account = Annotated[
     ),
 ]
 Labels = Annotated[
-    list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="Repeatable.")
+    list[str] | None,
+    typer.Option("--label", metavar="KEY=VALUE", help="A label of the session. Repeatable."),
 ]
-Count = Annotated[int, typer.Option(min=1, max=10_000)]
+Count = Annotated[int, typer.Option(min=1, max=10_000, help="The most to show.")]
 InputFile = Annotated[Path, typer.Argument(metavar="FILE", help="Or - for standard input.")]
 
 
@@ -45,8 +46,10 @@ def list_sessions(
     account: Account = "",
     user: Annotated[str, typer.Option(help="Only those that this user owns.")] = "",
     label: Labels = None,
-    workspace: str | None = None,
-    order_by: Literal["create_time", "update_time"] = "update_time",
+    workspace: Annotated[str | None, typer.Option(help="Only this workspace's.")] = None,
+    order_by: Annotated[
+        Literal["create_time", "update_time"], typer.Option(help="What makes one newer.")
+    ] = "update_time",
     count: Count = 50,
     output: Format = "table",
 ) -> None:
@@ -105,8 +108,8 @@ def import_(
     instructions: Instructions = "",
     agent: AgentName = "",
     user: Annotated[str, typer.Option(help="Who owns the session.")] = "",
-    workspace: str = "",
-    title: str = "",
+    workspace: Annotated[str, typer.Option(help="The session's workspace.")] = "",
+    title: Annotated[str, typer.Option(help="The session's title.")] = "",
     label: Labels = None,
 ) -> None:
     """Make a session from an export or from Chat Completions messages, and print its id."""
@@ -145,7 +148,7 @@ def stillest(
 @turns.command("list")
 def list_turns(
     account: Account = "",
-    user: str = "",
+    user: Annotated[str, typer.Option(help="Only this user's.")] = "",
     state: Annotated[
         list[str] | None,
         typer.Option(help="queued, running, waiting, completed, failed or cancelled. Repeatable."),

@@ -53,6 +53,7 @@ class AsyncClient(Resources):
         await self.close()
 
     async def create_session(self, **options: Unpack[SessionOptions]) -> "AsyncSession":
+        """Start a conversation with an agent. With no options, it has the default model and no tools."""
         check(options, SessionOptions)
         agent = agent_of(options, options.get("functions", ()))
         request = pb.CreateSessionRequest(
@@ -62,7 +63,7 @@ class AsyncClient(Resources):
         return AsyncSession(self, response.session.id, handlers_of(options))
 
     def session(self, session_id: str, **options: Unpack[HandlerOptions]) -> "AsyncSession":
-        """A session that exists already."""
+        """A session that exists already. This makes no call."""
         check(options, HandlerOptions)
         return AsyncSession(self, session_id, handlers_of(options))
 
@@ -85,13 +86,15 @@ class AsyncClient(Resources):
 
 
 class AsyncSession:
+    """One conversation. Get it from `create_session` or `session`. Its id is in `id`."""
+
     def __init__(self, client: AsyncClient, session_id: str, handlers: Handlers) -> None:
         self.id = session_id
         self._client = client
         self._handlers = handlers
 
     async def start(self, input: Input, **options: Unpack[TurnOptions]) -> "AsyncRun":
-        """Returns once the input is committed. The turn runs whether or not it is followed."""
+        """Start a turn, and return once its input is stored. It runs whether or not you follow it."""
         check(options, TurnOptions)
         request = pb.StartTurnRequest(session_id=self.id, input=parts_of(input), **options)
         response = await self._client.call(self._client.turns.StartTurn, request)
@@ -100,7 +103,7 @@ class AsyncSession:
         )
 
     async def run(self, input: Input, **options: Unpack[TurnOptions]) -> pb.Turn:
-        """Returns the completed turn. Raises TurnFailed if it fails or is cancelled."""
+        """Run a turn to its end, and return it. Raises TurnFailed if it fails or is cancelled."""
         return await (await self.start(input, **options)).result()
 
     async def parse(
@@ -121,17 +124,19 @@ class AsyncSession:
         return AsyncRun(self._client, response.turn, self._handlers)
 
     async def get(self) -> pb.Session:
+        """The session as it is now, with its agent, its active turn and its charges."""
         request = pb.GetSessionRequest(session_id=self.id)
         return (await self._client.call(self._client.turns.GetSession, request)).session
 
     async def history(
         self, *, newest_first: bool = False, limit: int | None = None
     ) -> list[pb.HistoryItem]:
+        """Its inputs, steps and tool results, oldest first unless you ask otherwise."""
         request = pb.ListHistoryRequest(session_id=self.id, newest_first=newest_first)
         return await self._client.list_all(self._client.turns.ListHistory, request, "items", limit)
 
     async def update(self, **options: Unpack[UpdateOptions]) -> pb.Session:
-        """Changes only what it is given, for later turns. `agent` replaces the whole agent."""
+        """Change only what is given, for later turns. `agent` replaces the whole agent."""
         check(options, UpdateOptions)
         fields = fields_of(options, pb.UpdateSessionRequest)
         paths = (
@@ -155,6 +160,7 @@ class AsyncSession:
         return (await self._client.call(self._client.turns.CreateSessionToken, request)).token
 
     async def delete(self) -> None:
+        """Cancel its turns, and remove its content and files. Its billing records stay."""
         await self._client.call(
             self._client.turns.DeleteSession, pb.DeleteSessionRequest(session_id=self.id)
         )
@@ -226,7 +232,10 @@ class AsyncSession:
 
 
 class AsyncRun:
-    """A turn being followed. Iterating over it gives its updates, and answers its actions."""
+    """A turn being followed. Iterating over it gives its updates, and answers its actions.
+
+    `turn` is the turn as of the last update, `session` its session, and `input_id` the id of your input.
+    """
 
     def __init__(
         self,
@@ -236,7 +245,6 @@ class AsyncRun:
         after: int = 0,
         input_id: str = "",
     ) -> None:
-        # As of the last update.
         self.turn = turn
         self.input_id = input_id
         self.session = AsyncSession(client, turn.session_id, handlers)
@@ -291,18 +299,19 @@ class AsyncRun:
                 raise
 
     async def wait(self) -> pb.Turn:
-        """Follow the turn to its end, whatever that is."""
+        """Follow the turn to its end, and return it however it has ended."""
         async for _ in self:
             pass
         assert self.turn.state in FINAL_STATES
         return self.turn
 
     async def result(self) -> pb.Turn:
-        """Returns the completed turn. Raises TurnFailed if it fails or is cancelled."""
+        """Follow the turn to its end, and return it. Raises TurnFailed if it fails or is cancelled."""
         if (turn := await self.wait()).state != pb.TURN_STATE_COMPLETED:
             raise TurnFailed(turn)
         return turn
 
     async def cancel(self, reason: str = "") -> pb.Turn:
+        """Stop the turn and its delegates. The text that it has streamed is kept."""
         request = pb.CancelTurnRequest(turn_id=self.turn.id, reason=reason)
         return (await self._client.call(self._client.turns.CancelTurn, request)).turn

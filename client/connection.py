@@ -49,7 +49,11 @@ _LARGEST_PAGE = 500
 
 
 class TurngateError(Exception):
-    """A call was refused, or could not be made in time. `code` is its gRPC status."""
+    """A call was refused, or could not be made in time.
+
+    `code` is its gRPC status. If `may_pass` is true, the same call may succeed later: it has been retried
+    for `retry_seconds` already. `shortfall` is set if a turn was refused for lack of credit.
+    """
 
     def __init__(
         self,
@@ -61,9 +65,7 @@ class TurngateError(Exception):
     ) -> None:
         super().__init__(message)
         self.code = code
-        # The same call may succeed later. It has been retried for `retry_seconds` already.
         self.may_pass = may_pass
-        # Set if a turn was refused because the account has no credit.
         self.shortfall = shortfall
 
 
@@ -98,7 +100,7 @@ class Connection:
         credentials: grpc.ChannelCredentials | None = None,
         retry_seconds: float = 60,
     ) -> None:
-        """The defaults are `TURNGATE_ADDRESS` and `TURNGATE_API_KEY`.
+        """Connect to the API. The defaults are `TURNGATE_ADDRESS` and `TURNGATE_API_KEY`.
 
         While the server is unavailable, calls and streams are retried for `retry_seconds`.
         """
@@ -119,12 +121,13 @@ class Connection:
         self.admin = pb.AdminServiceStub(self._channel)
 
     async def close(self) -> None:
+        """Close the connection, as leaving a `with` block does. Turns go on."""
         await self._channel.close()
 
     async def call(
         self, method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]", request: Request
     ) -> Response:
-        """Any unary method of `turns`, `billing` or `admin`. An empty `request_id` is filled in."""
+        """Call any unary RPC of `turns`, `billing` or `admin`. An empty `request_id` is filled in."""
         if getattr(request, "request_id", None) == "":
             request = copy.copy(request)
             request.request_id = uuid.uuid4().hex  # type: ignore[attr-defined]

@@ -13,64 +13,101 @@ Input = str | Sequence[str | Image | File | pb.Part]
 
 
 class HandlerOptions(TypedDict, total=False):
-    # Typed functions that the model may call. They run here, while a turn is being followed.
+    """What this process does for a turn while it follows that turn."""
+
     functions: Sequence[Function]
+    """Typed functions that the model may call. They run in this process."""
     on_approval: OnApproval
+    """Gets the action of a call that needs approval. Returns True, False or a `pb.Approval`."""
     on_question: OnQuestion
-    # Told of a credential that the turn waits for. False declines it, and anything else waits on.
+    """Gets the action of an `ask_user` call, and returns the answer."""
     on_credential: OnCredential
-    # How long after this process dies in a function the turn goes on without it. The default is 30.
+    """Is told of a credential that the turn waits for. False declines it, and anything else waits on."""
     lease_seconds: float
+    """How long the turn waits if this process dies in a function. The default is 30."""
 
 
 class AgentOptions(TypedDict, total=False):
+    """The agent of a session."""
+
     model: str
+    """A model that the operator has configured."""
     instructions: str
-    # Tools that the operator has configured.
+    """The system prompt."""
     tools: Sequence[str | pb.ToolRef]
-    # Everything else about the agent. The options above are added to it.
+    """Built-in tools, and those that the operator has configured."""
     agent: pb.Agent
-    # A stored agent, in place of all the above.
+    """Everything else about the agent. The options above are added to it."""
     agent_name: str
+    """A stored agent, in place of all the above."""
 
 
 class SessionOptions(HandlerOptions, AgentOptions, total=False):
+    """For a new session."""
+
     user: str
+    """Whose it is, for finding and erasing it."""
     workspace: str
+    """Your name for a group of sessions, which share notes and can share a limit."""
     labels: Mapping[str, str]
+    """Your own keys and values, by which you can find it."""
     title: str
+    """Its title."""
     generate_title: bool
+    """Have a model write the title."""
     max_cost_micros: int
+    """The most that all of its turns may cost."""
     history: Sequence[pb.HistoryItem]
+    """Earlier items to begin with, as `history()` gives them."""
     request_id: str
+    """A repeat with the same id returns the same session."""
 
 
 class UpdateOptions(AgentOptions, total=False):
+    """For a change to a session."""
+
     title: str
+    """The new title."""
     labels: Mapping[str, str]
+    """They replace all of its labels."""
     muted_notes: Sequence[str]
+    """The names of notes that its agent must not see."""
 
 
 class ForkOptions(AgentOptions, total=False):
+    """For a fork. What is not given is copied from the source."""
+
     title: str
+    """The fork's title."""
     labels: Mapping[str, str]
+    """The fork's labels."""
     request_id: str
+    """A repeat with the same id returns the same fork."""
 
 
 class TurnOptions(TypedDict, total=False):
+    """For a new turn."""
+
     user: str
+    """Who is speaking, for limits, notes, credentials and billing."""
     if_busy: pb.IfBusy.ValueType
+    """What to do if a turn is running: queue (the default), reject, interrupt or steer."""
     priority: pb.InputPriority.ValueType
+    """How soon a running turn takes input that steers it."""
     output_schema_json: str
+    """A JSON Schema that the answer must fit."""
     max_cost_micros: int
+    """The most that the turn and its delegates may cost."""
     tool_choice: str
+    """For the first step: `none`, `required` or a tool's name."""
     fail_if_over_budget: bool
-    # Give your own to make the call safe to repeat across restarts of your process.
+    """Fail at once if a budget is short, instead of waiting for more."""
     request_id: str
+    """A repeat with the same id returns the same turn, even after a restart of your process."""
 
 
 class RedoOptions(AgentOptions, TurnOptions, total=False):
-    pass
+    """For a turn that is run again in a fork."""
 
 
 # The options that are fields of an agent.

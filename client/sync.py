@@ -78,6 +78,7 @@ class Client:
 
         self._client = client = _loop().run(connect())
         self.turns, self.billing, self.admin = client.turns, client.billing, client.admin
+        self.list_all = _blocking(client.list_all)
         self.list_sessions = _blocking(client.list_sessions)
         self.list_turns = _blocking(client.list_turns)
         self.put_agent = _blocking(client.put_agent)

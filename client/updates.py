@@ -6,7 +6,10 @@ from ..contracts import pb
 
 
 class TurnFailed(Exception):
-    """The turn ended without the answer that was asked for."""
+    """The turn ended without the answer that was asked for.
+
+    `turn` is the ended turn. `shortfall` is set if it failed for lack of budget.
+    """
 
     def __init__(self, turn: pb.Turn) -> None:
         why = (
@@ -21,7 +24,6 @@ class TurnFailed(Exception):
         )
         super().__init__(f"{ending}: {why}" if why else ending)
         self.turn = turn
-        # Set if it failed for lack of budget.
         self.shortfall = turn.failure.shortfall if turn.failure.HasField("shortfall") else None
 
 
@@ -59,11 +61,14 @@ class Transcript:
 
 @dataclass(frozen=True, slots=True)
 class Update:
+    """One event of a turn, with what it does to the text that you show."""
+
     event: pb.Event
-    # New text to show.
+    """The event itself."""
     delta: str
-    # Text that was shown, at the end, and is now void.
+    """New text to show."""
     retracted: str
+    """Text at the end of what was shown, which is now void because its model call is made again."""
     _transcript: Transcript
 
     @property

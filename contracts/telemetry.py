@@ -93,10 +93,16 @@ conflicts = _count("write_conflicts", "Optimistic commits that had to be repeate
 refusals = _count("admission_refusals", "Model calls that had to wait, by reason.")
 model_calls = _count("model_calls", "Model calls that ended, by provider and result.")
 tokens = _count("tokens", "Reported tokens, by provider and meter.")
+tool_calls = _count("tool_calls", "Calls of MCP, Python and sandbox tools, by result.")
+token_refreshes = _count("token_refreshes", "Refreshes of OAuth tokens, by result.")
+firings = _count("firings", "Firings of schedules, by outcome.")
 compactions = _count("compactions", "Compactions, by trigger and whether they were elided.")
 open_holds = _meter.create_gauge("turngate.open_holds", description="Model calls in flight.")
 stalled_age = _meter.create_gauge(
     "turngate.oldest_stalled_turn", "s", "Time without progress of turns that should be moving."
+)
+overdue_work = _meter.create_gauge(
+    "turngate.overdue_work", "s", "How long the oldest background work has been due, by kind."
 )
 sink_lag = _meter.create_gauge("turngate.sink_lag", "s", "Age of a sink's oldest pending event.")
 sink_parked = _meter.create_gauge("turngate.sink_parked", description="Events a sink has refused.")

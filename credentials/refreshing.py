@@ -11,6 +11,7 @@ from datetime import timedelta
 import aiohttp
 import structlog
 
+from ..contracts import telemetry
 from ..contracts.config import McpConfig, ToolSource
 from ..db.database import Database
 from ..db.patience import Patience
@@ -71,6 +72,7 @@ class Refresher:
             # aiohttp's messages quote the URL.
             problem = str(error) if isinstance(error, RefreshFailed) else type(error).__name__
             log.warning("a token was not refreshed", credential=row.slot.name, error=problem)
+            telemetry.token_refreshes.add(1, {"result": "failed"})
             return problem
         return None
 
@@ -112,10 +114,12 @@ class Refresher:
                     self._http, endpoint.token_url, endpoint.resource, source, old
                 )
         except Revoked:
+            telemetry.token_refreshes.add(1, {"result": "revoked"})
             return await _PATIENCE.run(credentials.revoke, self._pool, row)
         except Exception:
             await _PATIENCE.run(credentials.give_up_refresh, self._pool, row, self._worker_id)
             raise
+        telemetry.token_refreshes.add(1, {"result": "completed"})
         sealed, life = self._keys.seal(row.slot, new.contents), new.expires_in
         due_in = life and max(life - MARGIN, life / 2)
         return await _PATIENCE.run(

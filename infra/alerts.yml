@@ -58,3 +58,26 @@ groups:
         expr: max by (sink) (turngate_sink_parked) > 0
         labels: { severity: ticket }
         annotations: { summary: "Sink {{ $labels.sink }} has refused events." }
+      - alert: TurngateWorkOverdue
+        expr: max by (kind) (turngate_overdue_work_seconds{kind!="erasure"}) > 600
+        for: 5m
+        labels: { severity: ticket }
+        annotations: { summary: "Background work of the kind {{ $labels.kind }} is over ten minutes late." }
+      - alert: TurngateErasureStuck
+        expr: max(turngate_overdue_work_seconds{kind="erasure"}) > 7200
+        labels: { severity: ticket }
+        annotations: { summary: A user's erasure has not ended in two hours. }
+      - alert: TurngateToolOutcomesUnknown
+        expr: >-
+          sum(rate(turngate_tool_calls_total{result="unknown"}[10m]))
+          / sum(rate(turngate_tool_calls_total[10m])) > 0.05
+        for: 10m
+        labels: { severity: ticket }
+        annotations: { summary: Over 5% of tool calls time out or lose their answer. }
+      - alert: TurngateTokenRefreshFailing
+        expr: >-
+          sum(rate(turngate_token_refreshes_total{result!="completed"}[15m]))
+          / sum(rate(turngate_token_refreshes_total[15m])) > 0.5
+        for: 15m
+        labels: { severity: ticket }
+        annotations: { summary: Most refreshes of OAuth tokens fail. }

@@ -85,6 +85,23 @@ _QUERIES = {
         SELECT t.id, 'it has not ended, and is neither active nor queued in its session'
         FROM turns t JOIN sessions s ON s.id = t.session_id
         WHERE end_time IS NULL AND t.id IS DISTINCT FROM active_turn_id AND t.id <> ALL(queue)""",
+    "actions": """
+        SELECT a.id, 'its turn has ended, and it can still be claimed and answered'
+        FROM actions a JOIN turns t ON t.id = a.turn_id WHERE a.state = 'open' AND end_time IS NOT NULL""",
+    "schedules": """
+        SELECT id, format('its session, %s, is gone', session_id) FROM schedules
+        WHERE session_id <> '' AND NOT EXISTS (SELECT FROM sessions s WHERE s.id = session_id)""",
+    # Only what is older than the request counts, because a user who was erased may come back.
+    "erasure": """
+        SELECT kept.id, format('its user was erased from %s at %s', account_id, end_time)
+        FROM erasures e JOIN (
+            SELECT id, account_id, user_name, create_time FROM credentials
+            UNION ALL SELECT id, account_id, user_name, create_time FROM schedules
+            UNION ALL SELECT id, account_id, user_name, create_time FROM turns
+            UNION ALL SELECT id, s.account_id, user_name, create_time
+                FROM sessions s JOIN session_details ON session_id = id
+        ) AS kept USING (account_id, user_name)
+        WHERE end_time IS NOT NULL AND kept.create_time < e.create_time""",
     "ownership": """
         (SELECT id, format('it belongs to %s, and its session to %s', account_id, owner) FROM (
                 SELECT t.id, t.account_id, s.account_id AS owner FROM (
@@ -92,6 +109,9 @@ _QUERIES = {
                     UNION ALL SELECT id, account_id, session_id FROM turns
                     UNION ALL SELECT id, account_id, session_id FROM actions
                     UNION ALL SELECT id, account_id, session_id FROM schedules
+                    UNION ALL SELECT id, account_id, session_id FROM responses
+                    UNION ALL SELECT 'a token of ' || k.id, account_id, session_id
+                        FROM session_tokens JOIN api_keys k ON k.id = key_id
                     UNION ALL SELECT id, account_id, root_session_id FROM artifacts
                     UNION ALL SELECT id, account_id, s.root_session_id
                         FROM artifacts JOIN artifact_shares s ON artifact_id = id

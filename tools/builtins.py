@@ -1,7 +1,7 @@
 """The tools that Turngate itself provides."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -78,6 +78,17 @@ IMPLIED = ("delegate", "ask_parent", "read_artifact")
 NAMES = {*SPECS, "delegate"}
 
 
+def delegate_spec(agents: Sequence[pb.SubAgent]) -> ToolSpec:
+    listed = "".join(f"\n- {agent.name}: {agent.description}" for agent in agents)
+    resume = "Names the delegate, so that it can ask you back and remembers its earlier tasks."
+    return spec(
+        "delegate",
+        f"Give a task to another agent, which sees nothing else, and get its reply. Agents:{listed}",
+        {"agent": {"type": "string", "enum": [agent.name for agent in agents]}, "task": _TEXT},
+        name={**_NAME, "description": resume},
+    )
+
+
 @dataclass(frozen=True, slots=True)
 class Builtins:
     config: Config
@@ -89,7 +100,7 @@ class Builtins:
     def tool(self, name: str) -> InternalTool | ExternalTool:
         if name == "read_artifact":
             return ExternalTool(SPECS[name], ToolRules(idempotent=True), self.read_artifact)
-        offered = self._delegate_spec() if name == "delegate" else SPECS[name]
+        offered = delegate_spec(self.setup.agent.sub_agents) if name == "delegate" else SPECS[name]
         return InternalTool(offered, ToolRules(), getattr(self, name))
 
     def caller_tool(self, tool: pb.CallerTool) -> InternalTool:
@@ -154,17 +165,6 @@ class Builtins:
         if not text and (name, False) in visible:
             raise ToolError("A shared note of this name remains. It is not this user's to delete.")
         finish_call(turn, call.id, "Saved." if text else "Deleted.")
-
-    def _delegate_spec(self) -> ToolSpec:
-        agents = self.setup.agent.sub_agents
-        listed = "".join(f"\n- {agent.name}: {agent.description}" for agent in agents)
-        resume = "Names the delegate, so that it can ask you back and remembers its earlier tasks."
-        return spec(
-            "delegate",
-            f"Give a task to another agent, which sees nothing else, and get its reply. Agents:{listed}",
-            {"agent": {"type": "string", "enum": [agent.name for agent in agents]}, "task": _TEXT},
-            name={**_NAME, "description": resume},
-        )
 
     def delegate(self, turn: TurnDraft, call: Call, given: Arguments) -> None:
         if sum(other.state == "delegate" for other in turn.tools.pending) >= limits.OPEN_DELEGATES:

@@ -3,11 +3,12 @@
 from dataclasses import replace
 from datetime import datetime
 
-from ..contracts import pb
+from ..contracts import pb, telemetry
 from ..contracts.errors import NotFound, OverLimit, Refusal
 from ..contracts.history import Text, UserMessage
 from ..contracts.money import timestamp
 from ..contracts.turns import TurnSetup
+from ..db.effects import Measure
 from ..db.queries import agents, schedules
 from ..db.queries.schedules import Schedule
 from ..rules.agent_names import AgentName
@@ -77,6 +78,7 @@ def _fire(
             firing.outcome, new = "started", new._replace(turn_id=firing.turn_id)
         except Refusal as refusal:
             firing.outcome, firing.reason = "refused", str(refusal)
+    draft.after_commit(Measure(telemetry.firings.add, {"outcome": firing.outcome}))
     new = new._replace(last_firing=firing.SerializeToString())
     if new != old:
         draft.write(schedules.update(new, old))

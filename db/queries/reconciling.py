@@ -76,3 +76,16 @@ async def vital_signs(reader: Reader) -> tuple[int, float]:
                 FROM turns WHERE check_time IS NOT NULL AND end_time IS NULL)"""
     )
     return row[0], max(float(row[1] or 0), 0)
+
+
+async def overdue_work(reader: Reader) -> dict[str, float]:
+    """By kind, the seconds since the oldest piece of background work that is not done became due."""
+    # An account whose credit is due at the epoch is not late: it is to be reckoned before every call.
+    rows = await reader.fetch(
+        """SELECT kind, greatest(extract(epoch FROM now() - since), 0) FROM (VALUES
+               ('credit', (SELECT min(due_time) FROM account_credit WHERE due_time > 'epoch')),
+               ('job_cancel', (SELECT min(due_time) FROM job_cancels)),
+               ('erasure', (SELECT min(create_time) FROM erasures WHERE due_time IS NOT NULL))
+           ) AS due (kind, since)"""
+    )
+    return {kind: float(seconds) for kind, seconds in rows}

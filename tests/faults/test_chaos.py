@@ -7,7 +7,13 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from itertools import chain
 
-from support.chaos import PLENTY, Faults, Load
+from support.calendar_server import config_for
+from support.chaos import greedy, scenario
+from support.chaos.conversations import Histories, Resumers, Schedules
+from support.chaos.faults import Faults
+from support.chaos.load import ACCOUNTS, PLENTY, Load
+from support.chaos.money import Plans
+from support.chaos.tools import Credentials, Jobs, Sandboxes, ToolWorkers
 from support.deployment import model
 from support.mcp import http_server
 from support.providers import APIS
@@ -27,23 +33,32 @@ EXPECTED = (
 )
 
 
-async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch):
+async def configure(app, receiver, calendar):
+    tight = {"context_window": 3500, "max_output_tokens": 300}
+    await app.reload(
+        # Delegates use `sim`. At the default, one of their stalls would last five minutes.
+        providers={api: {"api": api, "base_url": app.sim.url, **IMPATIENT} for api in APIS}
+        | {"sim": IMPATIENT},
+        models={api: model(provider=api, **tight) for api in APIS}
+        | {
+            scenario.MODEL: model(),
+            greedy.MODEL: model(context_window=10**7, max_output_tokens=300_000),
+        },
+        mcp={"remote": await http_server(app)} | config_for(calendar)["mcp"],
+        tools={"render": {"function": "support.jobs:start", "price": 0.001}},
+        sandboxes={"box": {}},
+        sinks={"books": receiver.sink()},
+        turns={"attempt_timeout_seconds": 4, "drain_seconds": 1},
+    )
+
+
+async def test_the_promises_hold_under_chaos(deploy_alone, calendar, request, monkeypatch):
     seed, turns = request.config.getoption("chaos_seed"), request.config.getoption("chaos_turns")
     monkeypatch.setenv("SINK_SECRET", SECRET)
     app, began = await deploy_alone(worker=False), time.monotonic()
     async with PostgresProxy(app.env["TURNGATE_DATABASE_URL"]) as proxy, Receiver() as receiver:
         receiver.status = lambda event: 500 if len(receiver.attempts) % 50 == 0 else 204
-        await app.reload(
-            # Delegates use `sim`. At the default, one of their stalls would last five minutes.
-            providers={api: {"api": api, "base_url": app.sim.url, **IMPATIENT} for api in APIS}
-            | {"sim": IMPATIENT},
-            models={
-                api: model(provider=api, context_window=3500, max_output_tokens=300) for api in APIS
-            },
-            mcp={"remote": await http_server(app)},
-            sinks={"books": receiver.sink()},
-            turns={"attempt_timeout_seconds": 4, "drain_seconds": 1},
-        )
+        await configure(app, receiver, calendar)
         through_proxy = {"TURNGATE_DATABASE_URL": proxy.url, "TURNGATE_DATABASE_POOL_SIZE": "8"}
         started = await asyncio.gather(
             *(app.spawn(role, **through_proxy) for role in ["api"] * 2 + ["worker"] * 2),
@@ -61,17 +76,23 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
         }
         load = Load(app, clients, seed, turns)
         faults = Faults(app, proxy, started[:2], started[2:], seed)
-        app.sim.respond = load.respond
-        await load.raise_limit()
-        audits = []
+        usual = (app, load, faults, seed)
+        kinds = (Histories, Resumers, Schedules, ToolWorkers, Sandboxes, Jobs, Plans, greedy.Greedy)
+        scenarios = [*(kind(*usual) for kind in kinds), Credentials(*usual, calendar=calendar)]
+        app.sim.respond = lambda request: (
+            scenario.scripted_reply(request, load.provider_fault())
+            if request.model in (scenario.MODEL, greedy.MODEL)
+            else load.respond(request)
+        )
+        await asyncio.gather(load.raise_limit(), *(each.prepare() for each in scenarios))
+        audits, is_over = [], asyncio.Event()
         async with asyncio.TaskGroup() as group:
             beside = (load.top_up(), load.fail_if_stuck(), audit_meanwhile(app, audits))
             helpers = [group.create_task(each) for each in beside]
-            await asyncio.gather(
-                group.create_task(load.run()),
-                group.create_task(faults.run(load, max(turns // 20, 10))),
-            )
-            await run_until_all_has_happened(load)
+            playing = [group.create_task(each.run(is_over)) for each in scenarios]
+            await asyncio.gather(group.create_task(load.run()), group.create_task(faults.run(load)))
+            is_over.set()
+            await asyncio.gather(run_until_all_has_happened(load), *playing)
             for helper in helpers:
                 helper.cancel()
         proxy.commits_to_lose = 0
@@ -80,19 +101,24 @@ async def test_the_promises_hold_under_chaos(deploy_alone, request, monkeypatch)
         await until(
             lambda: app.sql("SELECT FROM sessions HAVING count(active_turn_id) = 0"), seconds=120
         )
+        for each in scenarios:
+            await each.judge()
         assert await find_breaches(app.settings) == []
         await load.raise_limit()
         endings = await judge_turns(app, load)
         calls = await judge_money(app, receiver)
         done = await judge_streams_and_effects(app, load)
+        total = len({record.turn_id for record in await app.usage()})
         await app.stop_processes()
     print(
-        f"\nseed {seed}: {load.ended} turns in {time.monotonic() - began:.0f} s, ending as {dict(endings)}; "
+        f"\nseed {seed}: {total} turns in {time.monotonic() - began:.0f} s, the load's ending as {dict(endings)}; "
         f"{sum(faults.injected.values())} faults {dict(faults.injected)} "
         f"and {load.provider_faults} of the provider; "
         f"{proxy.commits_lost} commits unacknowledged; {len(audits)} audits meanwhile; "
         f"model calls {dict(calls)}; {dict(done)}"
     )
+    for each in scenarios:
+        print(f"{each.name}: {dict(each.seen)}")
 
 
 async def run_until_all_has_happened(load):
@@ -115,7 +141,10 @@ async def audit_meanwhile(app, audits):
 
 
 async def judge_turns(app, load):
-    rows = await app.sql("SELECT id, state, failure_code, root_turn_id FROM turns")
+    rows = await app.sql(
+        "SELECT id, state, failure_code, root_turn_id FROM turns WHERE account_id = ANY($1)",
+        ACCOUNTS,
+    )
     assert load.turn_ids <= {row["id"] for row in rows}
     for row in rows:
         may_be_cancelled = row["root_turn_id"] in load.cancelled
@@ -123,7 +152,9 @@ async def judge_turns(app, load):
     taken = Counter(
         row[0]
         for row in await app.sql(
-            "SELECT item->>'input_id' FROM history WHERE item->>'kind' = 'user'"
+            """SELECT item->>'input_id' FROM history JOIN sessions s ON s.id = session_id
+               WHERE item->>'kind' = 'user' AND account_id = ANY($1)""",
+            ACCOUNTS,
         )
     )
     assert set(taken.values()) == {1}
@@ -140,7 +171,9 @@ async def judge_money(app, receiver):
     reported = [
         record for record in records if record.provider_response_id and not record.estimated
     ]
-    assert len(served) <= len(records) == len(await app.sql("SELECT FROM model_calls"))
+    assert len(records) == len(await app.sql("SELECT FROM model_calls"))
+    records = [record for record in records if record.purpose != "tool"]
+    assert len(served) <= len(records)
     assert len({record.provider_response_id for record in reported}) == len(reported)
     for record in reported:
         used = served[record.provider_response_id]
@@ -162,7 +195,8 @@ async def judge_money(app, receiver):
         assert [e["id"] for e in receiver.events if e["subject"] == account] == [
             event.id for event in own
         ]
-        moved = sum(e.credit_granted.amount_micros - e.usage_recorded.charged_micros for e in own)
+        moved = sum(e.credit_granted.amount_micros - e.credit_expired.amount_micros for e in own)
+        moved -= sum(event.usage_recorded.charged_micros for event in own)
         assert (await app.account(account)).balance_micros == moved
     return Counter(record.outcome for record in records)
 
@@ -172,7 +206,9 @@ async def judge_streams_and_effects(app, load):
     assert set(ran.values()) == set(load.charges.values()) == {1}
     for session_id, received in load.received.items():
         assert received and received == (await app.events(session_id))[: len(received)]
-    for (session_id,) in await app.sql("SELECT id FROM sessions"):
+    for (session_id,) in await app.sql(
+        "SELECT id FROM sessions WHERE account_id = ANY($1)", ACCOUNTS
+    ):
         streamed = defaultdict(str)
         for event in await app.events(session_id):
             seen.update(happenings(event))

@@ -45,6 +45,30 @@ PLANTS = [
     ("artifact quota", "UPDATE accounts SET artifact_bytes = 1"),
     ("ownership", "UPDATE turns SET account_id = 'another'"),
     ("ownership", "UPDATE model_calls SET account_id = 'another'"),
+    (
+        "ownership",
+        "WITH moved AS (UPDATE api_keys SET account_id = 'another' RETURNING id)"
+        " INSERT INTO session_tokens (secret_sha256, key_id, session_id, user_name, may_approve, expire_time)"
+        " SELECT '', moved.id, sessions.id, '', false, 'infinity' FROM moved, sessions",
+    ),
+    (
+        "actions",
+        "INSERT INTO actions (id, account_id, session_id, turn_id, root_turn_id, body)"
+        " SELECT 'act_1', account_id, session_id, id, id, '' FROM turns",
+    ),
+    (
+        "schedules",
+        "INSERT INTO schedules (id, account_id, session_id, cron, time_zone, agent_name, user_name, turn_id,"
+        " input, is_paused, create_time, handled_time, next_time, last_firing, version)"
+        " VALUES ('sch_1', 'acme', 'ses_gone', '@yearly', 'UTC', '', '', '', '[]', true,"
+        " now(), now(), now(), '', 1)",
+    ),
+    (
+        "erasure",
+        "WITH named AS (UPDATE turns SET user_name = 'ada')"
+        " INSERT INTO erasures (account_id, user_name, create_time, is_hidden, end_time)"
+        " VALUES ('acme', 'ada', now(), true, now())",
+    ),
 ]
 
 

@@ -9,8 +9,10 @@ import yaml
 from aiohttp import web
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from support.calendar_server import config_for
 from support.deployment import TESTS
 from support.receiver import SECRET, Receiver
+from support.waiting import until
 from turngate.client import pb
 from turngate.devstack.stack import free_port
 from turngate.dispatch.connection import register
@@ -100,11 +102,16 @@ async def test_one_trace_runs_from_the_caller_to_the_tool_without_content(deploy
     assert (line["trace_id"], line["turn"], line["generation"]) == (TRACE, started.turn.id, 1)
 
 
-async def test_every_metric_that_the_dashboard_and_alerts_name_is_emitted(deploy, monkeypatch):
+async def test_every_metric_that_the_dashboard_and_alerts_name_is_emitted(
+    deploy, calendar, monkeypatch
+):
     monkeypatch.setenv("SINK_SECRET", SECRET)
     async with Receiver() as receiver:
         app = await deploy(
-            worker=False, turns={"attempt_timeout_seconds": 3}, sinks={"s": receiver.sink()}
+            worker=False,
+            turns={"attempt_timeout_seconds": 3},
+            sinks={"s": receiver.sink()},
+            **config_for(calendar),
         )
         api, doomed = await asyncio.gather(app.spawn("api"), app.spawn("worker"))
         long = Reply(
@@ -117,9 +124,8 @@ async def test_every_metric_that_the_dashboard_and_alerts_name_is_emitted(deploy
             Reply("Late words", gate=(late := Gate(1))),
         )
         app.sim.respond = lambda request: "Short."
-        session = await app.connect(app.client.key, api.address).create_session(
-            tools=["long_output"]
-        )
+        client = app.connect(app.client.key, api.address)
+        session = await client.create_session(tools=["long_output"])
         run = await session.start("go")
         await gate.reached()
         await app.kill(doomed)
@@ -134,6 +140,22 @@ async def test_every_metric_that_the_dashboard_and_alerts_name_is_emitted(deploy
         await app.waiting(
             await (await tight.create_session()).start("go"), pb.WAIT_REASON_BUDGET, tight
         )
+        await client.put_credential("calendar", user="ada", oauth=calendar.oauth("ada", -1))
+        planner = await client.create_session(tools=["calendar"])
+        schedule = await client.create_schedule("@yearly", "go", session_id=planner.id, user="ada")
+        await (await planner.attach((await client.trigger_schedule(schedule.id)).turn_id)).result()
+        await client.delete_schedule(schedule.id)
+        await app.sql(
+            """INSERT INTO erasures (account_id, user_name, create_time, is_hidden, due_time)
+               VALUES ('acme', 'bob', now() - interval '3 hours', false, now() + interval '1 hour')"""
+        )
+
+        async def overdue():
+            gauges = r'^turngate_overdue_work_seconds{kind="(\w+)".*} (\S+)$'
+            found = re.findall(gauges, await get(worker, "/metrics"), re.MULTILINE)
+            return [kind for kind, seconds in found if float(seconds) > 7200]
+
+        assert await until(overdue) == ["erasure"]
         rules = yaml.safe_load((INFRA / "alerts.yml").read_text())["groups"][0]["rules"]
         panels = json.loads((INFRA / "dashboard.json").read_text())["panels"]
         queries = " ".join(

@@ -6,16 +6,17 @@ import subprocess
 from turngate.isolation.programs import programs
 
 
-async def everything_stored(app, workflow_ids):
+async def everything_stored(app, workflow_ids, account_id=None):
     """A dump of Postgres, the account's objects with their headers, and the workflows' histories."""
     command = [programs() / "pg_dump", app.env["TURNGATE_DATABASE_URL"]]
     dump = (
         await asyncio.to_thread(subprocess.run, command, capture_output=True, check=True)
     ).stdout
     s3, bucket = app.node.bucket._client, app.node.bucket.name
-    listed = s3.list_objects_v2(Bucket=bucket, Prefix=f"artifacts/{app.account_id}/").get(
-        "Contents", ()
+    pages = s3.get_paginator("list_objects_v2").paginate(
+        Bucket=bucket, Prefix=f"artifacts/{account_id or app.account_id}/"
     )
+    listed = [each for page in pages for each in page.get("Contents", ())]
     objects = [s3.get_object(Bucket=bucket, Key=each["Key"]) for each in listed]
     histories = [
         await app.node.temporal.get_workflow_handle(w).fetch_history() for w in workflow_ids

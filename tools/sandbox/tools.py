@@ -12,7 +12,7 @@ import structlog
 from ...artifacts import streams
 from ...artifacts.files import is_image, is_pdf, plain_name
 from ...contracts import limits
-from ...contracts.config import DAY, ToolRules
+from ...contracts.config import DAY, SandboxConfig, ToolRules
 from ...contracts.history import Call, Content, File, Image, Text
 from ...contracts.models import ToolSpec
 from ...contracts.money import SECONDS
@@ -28,7 +28,7 @@ log = structlog.get_logger()
 NAMES = ("shell", "read_file", "write_file", "edit_file", "share_file")
 _TEXT = {"type": "string"}
 _PATH = {"type": "string", "minLength": 1, "maxLength": 1024, "description": f"Relative to {HOME}."}
-_FILE_TOOLS = [
+FILE_TOOLS = [
     spec(
         "read_file", "Read a text file, a PDF or an image in the working folder.", {"path": _PATH}
     ),
@@ -44,6 +44,18 @@ _FILE_TOOLS = [
     ),
     spec("share_file", "Give the user a file from the working folder.", {"path": _PATH}),
 ]
+
+
+def shell_spec(config: SandboxConfig) -> ToolSpec:
+    packages = f" Installed: {', '.join(config.packages)}." if config.packages else ""
+    description = (
+        f"Run a shell command in the working folder, {HOME}, which has the user's attached files. "
+        "Only that folder's files last from one call to the next: variables, /tmp and background "
+        f"processes do not. There is {'' if config.network else 'no '}network access. A command has "
+        f"{config.timeout_seconds:g} seconds and {config.memory_mib} MiB of memory, and the folder "
+        f"{config.disk_mib} MiB.{packages}"
+    )
+    return spec("shell", description, {"command": {**_TEXT, "minLength": 1}})
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,20 +76,8 @@ class Sandbox:
             return ExternalTool(spec, rules, partial(self._call, spec.name), is_serial=True, **more)
 
         priced = {"billed_as": self.name, "most_uses": {SECONDS: math.ceil(config.timeout_seconds)}}
-        shell = tool(self._shell_spec(), has_outside_effects=config.network, **priced)
-        return [shell, *map(tool, _FILE_TOOLS)]
-
-    def _shell_spec(self) -> ToolSpec:
-        config = self.visitor.backend.config
-        packages = f" Installed: {', '.join(config.packages)}." if config.packages else ""
-        description = (
-            f"Run a shell command in the working folder, {HOME}, which has the user's attached files. "
-            "Only that folder's files last from one call to the next: variables, /tmp and background "
-            f"processes do not. There is {'' if config.network else 'no '}network access. A command has "
-            f"{config.timeout_seconds:g} seconds and {config.memory_mib} MiB of memory, and the folder "
-            f"{config.disk_mib} MiB.{packages}"
-        )
-        return spec("shell", description, {"command": {**_TEXT, "minLength": 1}})
+        shell = tool(shell_spec(config), has_outside_effects=config.network, **priced)
+        return [shell, *map(tool, FILE_TOOLS)]
 
     async def _call(self, name: str, call: Call, *_: object) -> Result:
         action: Callable[..., Awaitable[Result]] = getattr(self, name)

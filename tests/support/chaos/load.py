@@ -1,9 +1,8 @@
-"""A seeded mixed load, and the faults that are injected while it runs."""
+"""A seeded mixed load of ordinary turns: tools, delegates, steering, cancels and tight budgets."""
 
 import asyncio
 import itertools
 import random
-import signal
 from collections import Counter
 from contextlib import suppress
 
@@ -11,8 +10,8 @@ from turngate.client import TurngateError, pb
 from turngate.contracts.errors import Outage
 from turngate.testing import Call, Fault, Reply
 
-from .providers import APIS
-from .waiting import until
+from ..providers import APIS
+from ..waiting import until
 
 ACCOUNTS = ["roomy", "tight", "capped", "limited"]
 WIDTH = 20
@@ -40,12 +39,14 @@ class Load:
         self._model = random.Random(f"{seed} model")
         self._lanes = [random.Random(f"{seed} lane {lane}") for lane in range(WIDTH)]
 
+    def provider_fault(self):
+        if self._model.random() >= 0.06:
+            return None
+        self.provider_faults += 1
+        return Fault(self._model.choice(PROVIDER_FAULTS), self._model.choice([0, 2]))
+
     def respond(self, request):
         chance = self._model
-        fault = None
-        if chance.random() < 0.06:
-            self.provider_faults += 1
-            fault = Fault(chance.choice(PROVIDER_FAULTS), chance.choice([0, 2]))
         calls = [
             *[Call("effect", {"log": str(self.effects)})] * 3,
             Call("remote__effect", {"log": str(self.effects)}),
@@ -64,7 +65,7 @@ class Load:
             Call("charge", {"receipt": next(self._receipts)}) if call.name == "charge" else call
             for call in (chance.choices(offered, k=count) if count else [])
         ]
-        return Reply(text, made, delay=0.02, fault=fault)
+        return Reply(text, made, delay=0.02, fault=self.provider_fault())
 
     async def charge(self, receipt: int) -> str:
         """A caller's function, which two replicas are ready to run."""
@@ -206,67 +207,3 @@ class Load:
         limit = pb.Limit(scope="LIMIT_SCOPE_ACCOUNT", meter="LIMIT_METER_COST")
         limit.period, limit.amount = pb.LIMIT_PERIOD_MONTH, self.limit_micros
         await self.app.as_admin("SetLimit", account_id="limited", limit=limit)
-
-
-class Faults:
-    """Each method is a fault, which lasts for a while and is then healed."""
-
-    def __init__(self, app, proxy, apis, workers, seed):
-        self.app, self.proxy, self.apis, self.workers = app, proxy, apis, workers
-        self.chance = random.Random(f"{seed} faults")
-        self.injected = Counter()
-
-    async def run(self, load, count):
-        kinds = [
-            name
-            for name in vars(Faults)
-            if name.startswith(("kill", "freeze", "crash", "stop", "drop"))
-        ]
-        plan = []
-        while len(plan) < count:
-            plan += self.chance.sample(kinds, len(kinds))
-        for number, kind in enumerate(plan[:count], 1):
-            due = number * load.turns // (count + 3)
-            await until(lambda due=due: load.started >= due, seconds=600)
-            await getattr(self, kind)()
-            self.injected[kind] += 1
-
-    async def _restart(self, process, number, down=0.0):
-        await asyncio.to_thread(process.stop, number, 4)
-        await asyncio.sleep(down)
-        await asyncio.to_thread(process.start)
-
-    async def _freeze(self, process, seconds):
-        process.send(signal.SIGSTOP)
-        await asyncio.sleep(seconds)
-        process.send(signal.SIGCONT)
-
-    async def kill_worker(self):
-        await self._restart(self.chance.choice(self.workers), signal.SIGKILL)
-
-    async def stop_worker(self):
-        await self._restart(self.chance.choice(self.workers), signal.SIGTERM)
-
-    async def freeze_worker(self):
-        await self._freeze(self.chance.choice(self.workers), self.chance.uniform(3, 7))
-
-    async def kill_api(self):
-        await self._restart(self.chance.choice(self.apis), signal.SIGKILL)
-
-    async def freeze_api(self):
-        await self._freeze(self.chance.choice(self.apis), self.chance.uniform(0.5, 3))
-
-    async def crash_postgres(self):
-        await self._restart(self.app.stack.postgres, signal.SIGQUIT, self.chance.uniform(0, 1))
-
-    async def crash_temporal(self):
-        await self._restart(self.app.stack.temporal, signal.SIGKILL, self.chance.uniform(0, 1))
-
-    async def stop_s3(self):
-        await self._restart(self.app.stack.s3, signal.SIGTERM, self.chance.uniform(0, 1))
-
-    async def drop_connections(self):
-        self.proxy.drop_all()
-
-    async def drop_acknowledgements(self):
-        self.proxy.commits_to_lose += 20
