@@ -12,10 +12,12 @@ from .markdown import paragraphs, table
 
 INTRO = """# The Python client
 
-Import these from `turngate.client`. Its `pb` has every [message of the API](api.md). [Running turns](../backend.md) shows them in use.
+Import these from `turngate.client`. Its `pb` has every [message of the API](api.md).
+[Running turns](../backend.md) shows them in use.
 
-`AsyncClient`, `AsyncSession` and `AsyncRun` have the same methods as `Client`, `Session` and `Run`. Await them, except `session`, and iterate with
-`async for`. An `Input` is a string, or a list of strings, `Image`s and `File`s.
+`AsyncClient`, `AsyncSession` and `AsyncRun` have the same methods as `Client`, `Session` and `Run`.
+Await them, except `session`, and iterate with `async for`. An `Input` is a string, or a list of
+strings, `Image`s and `File`s.
 """
 CLASSES = {"Client": client.AsyncClient, "Session": client.AsyncSession, "Run": client.AsyncRun}
 OTHERS = ("Update", "ToolContext", "Image", "File", "TurnFailed", "TurngateError")

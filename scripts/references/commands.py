@@ -12,9 +12,9 @@ INTRO = """# Commands
 
 `turngate COMMAND --help` prints the same. `turngate --version` prints the version.
 
-Commands find the service and their keys in [variables](settings.md). Those for sessions and turns use an account's key,
-`TURNGATE_API_KEY`. Those for accounts, keys, plans and sinks use `TURNGATE_ADMIN_KEY`. `inspect`, `cancel`, `audit` and `workers` read
-Postgres, through `TURNGATE_DATABASE_URL`.
+Commands find the service and their keys in [variables](settings.md). Those for sessions and turns use an
+account's key, `TURNGATE_API_KEY`. Those for accounts, keys, plans and sinks use `TURNGATE_ADMIN_KEY`.
+`inspect`, `cancel`, `audit` and `workers` read Postgres, through `TURNGATE_DATABASE_URL`.
 """
 
 

@@ -111,7 +111,8 @@ async def test_the_promises_hold_under_chaos(deploy_alone, calendar, request, mo
         total = len({record.turn_id for record in await app.usage()})
         await app.stop_processes()
     print(
-        f"\nseed {seed}: {total} turns in {time.monotonic() - began:.0f} s, the load's ending as {dict(endings)}; "
+        f"\nseed {seed}: {total} turns in {time.monotonic() - began:.0f} s, "
+        f"the load's ending as {dict(endings)}; "
         f"{sum(faults.injected.values())} faults {dict(faults.injected)} "
         f"and {load.provider_faults} of the provider; "
         f"{proxy.commits_lost} commits unacknowledged; {len(audits)} audits meanwhile; "

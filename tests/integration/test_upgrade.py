@@ -24,9 +24,11 @@ from support.release import (
     install_release,
     use,
 )
+from support.steady_load import SteadyLoad
 from support.tools import long_output, picture
 from support.waiting import refused, seen, until
 from turngate.client import pb
+from turngate.devstack.stack import free_port
 from turngate.testing import Gate, Reply
 from turngate.tools import Image
 
@@ -75,6 +77,32 @@ async def test_what_the_release_stored_and_began_survives_an_upgrade(site, tmp_p
     await site.serve(CHECKOUT, "worker")
     for case in cases:
         await case.check()
+    await site.command(CHECKOUT, "audit")
+
+
+async def test_an_upgrade_under_load_loses_nothing(site, tmp_path):
+    release = await asyncio.to_thread(install_release, tmp_path)
+    site.configure(tools={"effect": {"function": "support.tools:effect"}})
+    addresses = [site.env["TURNGATE_LISTEN"], f"127.0.0.1:{free_port()}"]
+    places = [("api", {"TURNGATE_LISTEN": address}) for address in addresses] + [("worker", {})] * 2
+    await site.command(release, "migrate")
+    released = await asyncio.gather(*(site.serve(release, role, **env) for role, env in places))
+    site.client = await site.new_account("acme", 100 * DOLLAR)
+    load = await SteadyLoad().send_to(site, addresses)
+
+    await site.command(CHECKOUT, "migrate")
+    for process, (role, env) in zip(released, places, strict=True):
+        await load.progress()
+        assert await asyncio.to_thread(process.stop) == 0
+        await site.serve(CHECKOUT, role, **env)
+    done = await load.finish()
+
+    assert len(set(done)) == len(done) == len(load.turns)
+    records = await site.usage()
+    assert {record.outcome for record in records} == {"completed"}
+    assert len(records) == len(site.sim.requests) == 2 * len(load.turns)
+    spent = sum(record.charged_micros for record in records)
+    assert (await site.account("acme")).balance_micros == 100 * DOLLAR - spent
     await site.command(CHECKOUT, "audit")
 
 

@@ -187,10 +187,10 @@ class Site(Deployment):
         assert process.stop() == 0, process.log.read_text()
         self._check_origin(process, code)
 
-    async def serve(self, code, role):
+    async def serve(self, code, role, **env):
         """Start an `api` or a `worker`, and wait until it is ready."""
         port = free_port()
-        process = self._process(code, role, TURNGATE_OPS_LISTEN=f"127.0.0.1:{port}")
+        process = self._process(code, role, TURNGATE_OPS_LISTEN=f"127.0.0.1:{port}", **env)
         process.is_ready = lambda: answers(port, "/readyz")
         await asyncio.to_thread(process.start)
         self._check_origin(process, code)

@@ -10,15 +10,19 @@ from .waiting import until
 
 
 class SteadyLoad:
-    """Two API processes and three workers, which run turns with a side effect until told to stop."""
+    """Runs turns with a side effect until it is told to stop."""
 
     async def start(self, app):
-        self.app, self.turns, self.is_over = app, [], False
+        """Start two API processes and three workers, and the turns."""
         self.processes = await asyncio.gather(
             *(app.spawn(role) for role in ["api"] * 2 + ["worker"] * 3)
         )
-        both = f"ipv4:{self.processes[0].address},{self.processes[1].address}"
-        client = app.connect(app.client.key, both, retry_seconds=300)
+        return await self.send_to(app, [api.address for api in self.processes[:2]])
+
+    async def send_to(self, app, addresses):
+        """Start the turns, on processes that are already up."""
+        self.app, self.turns, self.is_over = app, [], False
+        client = app.connect(app.client.key, "ipv4:" + ",".join(addresses), retry_seconds=300)
         effect = Call("effect", {"log": str(app.folder / "effects")})
         app.sim.respond = lambda r: Reply("a b c d", [effect] * (r.last.role == "user"), delay=0.1)
         self.lanes = asyncio.gather(*(self._lane(client) for _ in range(6)))
