@@ -12,7 +12,7 @@ from functools import partial
 from ..contracts.config import ProviderConfig
 from ..contracts.ids import new_id
 from ..contracts.models import Model
-from ..contracts.money import Bound, Shortfall, Usage
+from ..contracts.money import Bound, Shortfall, Usage, dollars
 from ..contracts.turns import Purpose, WaitReason
 from ..db.changes import Draft
 from ..db.effects import WakeProvider
@@ -220,8 +220,8 @@ def _short_of(draft: Draft, turn: TurnRow, shortage: Shortage, applying: list[Li
     limit = next((limit for limit in applying if limit.id == budget.limit_id), None)
     if not limit:
         budget = replace(budget, resets=credit.next_credit_time(draft, turn.account_id))
-    unit = "micros" if budget.meter == "cost" else budget.meter
-    detail = f"{budget.name}, short of {unit} by {lacking}"
+    amount = dollars(lacking) if budget.meter == "cost" else f"{lacking:,} {budget.meter}"
+    detail = f"{budget.name}, which is short by {amount}"
     shortfall = budget.short_by(lacking)
     return Refused(WaitReason.BUDGET, lines.BUDGET, detail, shortfall=shortfall, limit=limit)
 

@@ -12,17 +12,13 @@ class TurnFailed(Exception):
     """
 
     def __init__(self, turn: pb.Turn) -> None:
-        why = (
-            f"{turn.failure.code}: {turn.failure.message}"
-            if turn.failure.code
-            else turn.cancel_reason
-        )
-        ending = (
-            pb.StopReason.Name(turn.stop_reason)
-            if turn.stop_reason
-            else pb.TurnState.Name(turn.state)
-        )
-        super().__init__(f"{ending}: {why}" if why else ending)
+        if turn.failure.code:
+            why = f"{turn.failure.code}: {turn.failure.message}"
+        elif turn.state == pb.TURN_STATE_CANCELLED:
+            why = f"cancelled: {turn.cancel_reason}" if turn.cancel_reason else "cancelled"
+        else:
+            why = pb.StopReason.Name(turn.stop_reason)
+        super().__init__(why)
         self.turn = turn
         self.shortfall = turn.failure.shortfall if turn.failure.HasField("shortfall") else None
 

@@ -226,7 +226,7 @@ class ToolSource(ToolRules):
     restricted: bool = False
     """Only accounts whose access names it may use it."""
     credential: Literal["user", "account"] | None = None
-    """Whose [credential](../tools.md#credentials) it is given."""
+    """Whose [credential](../credentials.md) it is given."""
     token_url: Url | None = None
     """Where OAuth tokens are refreshed. By default, where an HTTP server's own metadata says."""
     client_id: str | None = None

@@ -1,6 +1,5 @@
 """What the manual and `examples/` show really runs."""
 
-import asyncio
 import csv
 import re
 import shutil
@@ -13,6 +12,7 @@ import pytest
 from aiohttp import web
 
 from support.deployment import TESTS, clean_environ, model
+from support.manual import PAGES, ROOT, anchors, blocks, output_of
 from support.mcp import stdio_server
 from support.waiting import until
 from turngate.client import pb
@@ -23,23 +23,7 @@ from turngate.isolation.programs import programs
 from turngate.providers.catalog import Catalog
 from turngate.testing import Call, Reply, Tokens
 
-ROOT = TESTS.parent
 EXAMPLES = ROOT / "examples"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-
-
-async def output_of(*command, env, cwd, stdin=b""):
-    pipe = asyncio.subprocess.PIPE
-    child = await asyncio.create_subprocess_exec(
-        *command, stdin=pipe, stdout=pipe, stderr=pipe, env=env, cwd=cwd
-    )
-    out, errors = await child.communicate(stdin)
-    assert child.returncode == 0, (out + errors).decode()
-    return out.decode()
 
 
 @pytest.mark.parametrize(
@@ -66,7 +50,11 @@ async def test_the_manuals_python_runs(deploy, page):
 async def test_the_manuals_commands_run(deploy):
     search = {"function": "support.tools:lookup"}
     app = await deploy(models={"sonnet": model()}, tools={"search": search})
-    billing = "".join(blocks(ROOT / "docs/billing.md", "sh"))
+    billing = "".join(
+        block
+        for name in ("billing", "access", "budgets")
+        for block in blocks(ROOT / f"docs/{name}.md", "sh")
+    )
     [grpcurl] = blocks(ROOT / "docs/backend.md", "sh")
     env = app.environ()
     env["PATH"] = f"{Path(sys.executable).parent}:{programs(['grpcurl ==1.9.3'])}:{env['PATH']}"
@@ -87,13 +75,25 @@ async def test_the_manuals_commands_run(deploy):
 
 
 async def test_the_manuals_test_passes_with_the_shipped_fixtures(tmp_path):
-    (tmp_path / "test_mine.py").write_text(*blocks(ROOT / "docs/backend.md", "py"))
+    (tmp_path / "test_mine.py").write_text(*blocks(ROOT / "docs/testing.md", "py"))
     assert "1 passed" in await output_of(
         sys.executable, "-m", "pytest", "-q", env=clean_environ(), cwd=tmp_path
     )
 
 
-def test_configurations_links_and_failure_codes_are_right(tmp_path, monkeypatch):
+def test_every_link_leads_somewhere_and_every_page_is_in_the_readme():
+    broken = []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in PAGES[1:] if f"]({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_configurations_and_failure_codes_are_right(tmp_path, monkeypatch):
     (tmp_path / "chat_template.jinja").write_text(
         "{{ messages | map(attribute='content') | join }}"
     )
@@ -101,8 +101,6 @@ def test_configurations_links_and_failure_codes_are_right(tmp_path, monkeypatch)
     for page in PAGES:
         for text in blocks(page, "toml"):
             Catalog(Config.model_validate(tomllib.loads(text)))
-        for target in re.findall(r"\]\((?!https)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page, target)
     for path in [*EXAMPLES.glob("*/turngate.toml"), ROOT / "infra" / "turngate.toml"]:
         Catalog(load_config(path))
     listed = re.findall(

@@ -58,7 +58,7 @@ async def test_a_short_budget_lowers_the_cap_and_a_cut_answer_waits_for_a_grant(
     app.sim.respond = lambda request: "abc " * 600
     run = await (await client.create_session()).start("go")
     waiting = await app.waiting(run, BUDGET, client)
-    assert waiting.wait_detail.startswith("the account's balance, short of micros by 3")
+    assert waiting.wait_detail.startswith("the account's balance, which is short by $0.003")
     assert 256 <= app.sim.requests[0].max_output_tokens < 400
     assert len(await app.billing("low_balance")) == 1
     assert (await app.account("tight")).held_micros == 0

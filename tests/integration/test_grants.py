@@ -98,7 +98,7 @@ async def test_expired_credit_is_not_held_though_the_sweep_is_late(without_sweep
     await reach(app, given)
     (app.folder / "go").touch()
     assert (
-        "balance, short of micros"
+        "balance, which is short by $"
         in (await app.waiting(run, pb.WAIT_REASON_BUDGET, client)).wait_detail
     )
     assert (len(app.sim.requests), (await app.account("cus")).balance_micros) == (1, 1)

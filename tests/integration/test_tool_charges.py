@@ -70,7 +70,7 @@ async def test_a_turn_parks_on_the_calls_that_it_cannot_afford_and_runs_the_othe
     app.sim.script(*calling(*calls, Call("echo", {"text": "free"})))
     run = await (await client.create_session(tools=["effect", "echo"])).start("go")
     turn = await app.waiting(run, pb.WAIT_REASON_BUDGET, client)
-    assert "short of micros by 1001" in turn.wait_detail
+    assert "short by $0.001001" in turn.wait_detail
     assert (len(effects(log)), len(await app.events(turn.session_id, "tool_finished"))) == (2, 3)
     await until(lambda: app.has_no_activity(turn))
     await app.grant(DOLLAR, "cus")
