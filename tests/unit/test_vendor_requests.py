@@ -305,7 +305,7 @@ def test_a_reasoning_model_gets_no_sampling_settings_at_any_host():
 
 
 def test_the_models_that_the_docs_name_are_current_and_priced():
-    files = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("infra/*")]
+    files = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("infra/**/*.*")]
     files += [*ROOT.glob("examples/**/*.toml"), *ROOT.glob("examples/**/*.py")]
     texts = [file.read_text() for file in files]
     named = {name for text in texts for name in re.findall(r"claude-[a-z]+-\d[\w-]*", text)}
