@@ -5,12 +5,13 @@ import copy
 import os
 import random
 import re
+import re
 import time
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import grpc
 from google.protobuf.message import Message
@@ -44,6 +45,12 @@ _PASSING = (
 )
 # Without an idempotency key, a repeat of these would act twice or report a false error.
 _UNREPEATABLE = (pb.CreateApiKeyRequest, pb.CreateAccountRequest)
+# If a repeat of one of these finds nothing, an earlier try did the work and its answer was lost.
+_DELETIONS: dict[type[Message], type[Message]] = {
+    getattr(pb, name): getattr(pb, name.removesuffix("Request") + "Response")
+    for name in dir(pb)
+    if re.fullmatch(r"Delete\w+Request", name)
+}
 _CALL_SECONDS = 60
 _LARGEST_PAGE = 500
 
@@ -136,6 +143,9 @@ class Connection:
             try:
                 return await method(request, metadata=self._metadata, timeout=_CALL_SECONDS)
             except grpc.aio.AioRpcError as error:
+                is_gone = patience.has_retried and error.code() == grpc.StatusCode.NOT_FOUND
+                if is_gone and (deleted := _DELETIONS.get(type(request))):
+                    return cast(Response, deleted())
                 await patience.bear(error)
 
     async def list_all(
@@ -208,6 +218,10 @@ class _Patience:
         self._address = connection.address
         self._seconds = seconds
         self.reset()
+
+    @property
+    def has_retried(self) -> bool:
+        return self._failures > 0
 
     def reset(self) -> None:
         self._failures = 0

@@ -43,6 +43,9 @@ from .tool import OutcomeUnknown, Result, Unreachable
 log = structlog.get_logger()
 
 _MAX_LISTED_TOOLS = 2_000
+# A call that is sent just as the server closes an idle socket has an unknown outcome. Common servers
+# close one after two to five seconds, and httpx's own default is five.
+_SOCKETS = httpx2.Limits(keepalive_expiry=1)
 _IN_META = ("idempotency_key", "account_id", "session_id", "turn_id", "workspace", "user")
 
 
@@ -142,7 +145,7 @@ class Connection:
             headers["Authorization"] = f"Bearer {secret_from(config.bearer_token_env, setting)}"
         timeout = httpx2.Timeout(config.connect_seconds, read=None)
         # Given a transport, httpx leaves the proxy variables alone.
-        route = httpx2.AsyncHTTPTransport(proxy=proxy_for(config.url))
+        route = httpx2.AsyncHTTPTransport(proxy=proxy_for(config.url), limits=_SOCKETS)
         http = httpx2.AsyncClient(headers=headers, timeout=timeout, transport=route)
         await stack.enter_async_context(http)
         http.event_hooks["request"].append(self._authorise)

@@ -58,7 +58,7 @@ def simulated(request):
     said = request.last.text
     if request.last.role == "user":
         name = json.loads(re.search(r'File ("(?:[^"\\]|\\.)*")', said)[1])
-        figures = "summary -a field_type,null_count,distinct_count,sum,mean,min,max --transpose"
+        figures = "summary -a field_type,null_count,distinct_count,sum,mean,min,max"
         command = f"mlr --csv {figures} < {shlex.quote(name)} > /tmp/out && mv /tmp/out summary.csv"
         return Reply(calls=[Call("shell", {"command": command})])
     if said.startswith("[no output]"):

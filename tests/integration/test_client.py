@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from functools import partial
 
 import pytest
 from pydantic import BaseModel
@@ -9,8 +10,9 @@ from pydantic import BaseModel
 from support.tools import picture
 from support.waiting import refused
 from turngate.client import Client, Image, TurnFailed, pb
-from turngate.contracts.errors import OverLimit, Throttled
+from turngate.contracts.errors import Outage, OverLimit, Throttled
 from turngate.devstack.stack import free_port
+from turngate.service.operations import Operation
 from turngate.testing import Call, Fault, Gate, Reply
 
 
@@ -125,3 +127,31 @@ async def test_throttling_is_known_by_its_detail_and_not_by_its_words(app, monke
     with refused("RESOURCE_EXHAUSTED", "slow down"):
         await app.call("ListModels")
     assert refusals == []
+
+
+async def test_a_deletion_whose_answer_was_lost_is_not_reported_as_not_found(app, monkeypatch):
+    call, lost = Operation.call, set()
+
+    async def losing_the_first_answer(operation, request, caller):
+        response = await call(operation, request, caller)
+        if (name := operation.descriptor.name).startswith("Delete") and name not in lost:
+            lost.add(name)
+            raise Outage("the answer was lost")
+        return response
+
+    session, client = await app.session(), app.client
+    schedule = await client.create_schedule("@yearly", "go", session_id=session.id)
+    await client.put_agent("helper", pb.Agent())
+    await client.put_note("drink", "tea")
+    monkeypatch.setattr(Operation, "call", losing_the_first_answer)
+    deletions = [
+        partial(client.delete_schedule, schedule.id),
+        partial(client.delete_agent, "helper"),
+        partial(client.delete_note, "drink"),
+        session.delete,
+    ]
+    for delete in deletions:
+        await delete()
+        with refused("NOT_FOUND"):
+            await delete()
+    assert len(lost) == len(deletions)

@@ -210,14 +210,14 @@ async def ask(app, the, key, route, request):
 
 
 async def owners_rows(app):
-    """What every table holds for the owner, but for times that background work moves."""
+    """What every table holds for the owner, but for the times and feed positions that background work sets."""
     tables = await app.sql(
         """SELECT table_name FROM information_schema.columns
            WHERE table_schema = current_schema AND column_name = 'account_id'"""
     )
     return {
         table: await app.sql(
-            f"""SELECT to_jsonb(t) - 'check_time' - 'last_used_time' FROM {table} t
+            f"""SELECT to_jsonb(t) - 'check_time' - 'last_used_time' - 'position' FROM {table} t
                 WHERE account_id = 'acme' ORDER BY 1"""
         )
         for (table,) in tables

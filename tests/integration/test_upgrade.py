@@ -58,7 +58,9 @@ async def test_what_the_release_stored_and_began_survives_an_upgrade(site, tmp_p
     for case in cases:
         await case.store()
     assert await site.schema() == RELEASED_SCHEMA
-    before_migration = await Snapshot.take(site)
+    # While a worker is up, a turn that waits for budget looks again every now and then.
+    restless = [case.session.id for case in cases if isinstance(case, WaitingForBudget)]
+    before_migration = await Snapshot.take(site, restless)
 
     # The schema is migrated under the release's processes, which go on serving.
     await site.command(CHECKOUT, "migrate")

@@ -245,13 +245,14 @@ class Answer:
 class Snapshot:
     """Everything that the API shows, found by walking down from the list of accounts."""
 
-    def __init__(self, site):
-        self.site = site
+    def __init__(self, site, restless):
+        self.site, self.restless = site, restless
         self.answers = []
 
     @classmethod
-    async def take(cls, site):
-        snapshot = cls(site)
+    async def take(cls, site, restless=()):
+        """`restless` are the ids of sessions that may add events at any time."""
+        snapshot = cls(site, restless)
         await snapshot._walk()
         return snapshot
 
@@ -282,7 +283,8 @@ class Snapshot:
         for workspace in {session.workspace for session in sessions}:
             await self._keep(client, "ListSessions", workspace=workspace)
         for session in sessions:
-            await self._walk_session(client, session.id)
+            if session.id not in self.restless:
+                await self._walk_session(client, session.id)
 
     async def _walk_session(self, client, session_id):
         where = {"session_id": session_id}
@@ -327,6 +329,9 @@ class Snapshot:
         while True:
             page = await self.site.call(rpc, client, **fields | bookmark)
             found = getattr(page, page.DESCRIPTOR.fields_by_number[1].name)
+            for session in found if rpc == "ListSessions" else ():
+                if session.id in self.restless:
+                    session.ClearField("last_sequence")
             items += found
             bookmark = {name: getattr(page, f"next_{name}")}
             # A list ends with an empty token, and the billing feed with an empty page.
