@@ -8,7 +8,8 @@ from contextlib import closing
 from yarl import URL
 
 from support.mcp import http_server, stdio_server
-from turngate.testing import Call, Reply
+from support.waiting import seen, until
+from turngate.testing import Call, Gate, Reply
 
 
 async def identity(app, server):
@@ -34,7 +35,7 @@ async def test_a_stdio_server_inherits_the_proxy_except_for_loopback(proxy, depl
 
 async def test_a_call_is_not_sent_on_a_socket_that_the_server_is_about_to_close(app):
     upstream = URL((await http_server(app))["url"])
-    clock, idle_seconds = asyncio.get_running_loop().time, 3
+    clock, idle_seconds = asyncio.get_running_loop().time, 2
 
     async def gateway(reader, writer):
         """It closes an idle socket at the worst moment: just as the next request arrives."""
@@ -56,6 +57,11 @@ async def test_a_call_is_not_sent_on_a_socket_that_the_server_is_about_to_close(
     async with await asyncio.start_server(gateway, "127.0.0.1") as server:
         url = upstream.with_port(server.sockets[0].getsockname()[1])
         await app.reload(mcp={"remote": {"url": str(url)}})
-        slow = Reply(["Wait."], [Call("who_am_i")], delay=idle_seconds / 2)
-        await app.run(slow, "Done", tools=["remote"])
+        app.sim.script(Reply("Wait.", [Call("who_am_i")], gate=(gate := Gate(1))), "Done")
+        run = await (await app.session("remote")).start("go")
+        await seen(run, "text_delta")
+        listed = clock()
+        await until(lambda: clock() - listed > idle_seconds)
+        gate.open()
+        await run.result()
     assert "pid" in app.sim.requests[-1].last.text
