@@ -3,6 +3,7 @@
 import os
 import secrets
 import signal
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -82,13 +83,21 @@ async def test_a_cancelled_command_is_ended_and_leaves_nothing(deploy):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(transfer, "save"), (ClaimedTurn, "_commit_patiently")]
+    ("owner", "name", "command"),
+    [
+        (transfer, "save", "echo x >> f; cat f"),
+        (ClaimedTurn, "_commit_patiently", "echo x >> f; cat f"),
+        # This one uploads nothing, so only the folder's version tells that its copy is wrong.
+        (ClaimedTurn, "_commit_patiently", "cat f; mv g f && cat f"),
+    ],
 )
-async def test_a_superseded_attempts_files_are_never_seen(deploy, monkeypatch, owner, name):
-    """The same worker takes the turn again, so its copy of the folder has the uncommitted line."""
+async def test_a_superseded_attempts_files_are_never_seen(
+    deploy, monkeypatch, owner, name, command
+):
+    """The same worker takes the turn again, so its copy of the folder has the uncommitted change."""
     app = await deploy(sandboxes={"box": {}})
     session, original, faults = await app.session("box"), getattr(owner, name), []
-    await outputs(app, session, "echo first > f")
+    await outputs(app, session, "echo first > f; echo x > g")
 
     async def superseded_first(*given):
         if not faults and (owner is transfer or given[1] == "tool result"):
@@ -96,7 +105,10 @@ async def test_a_superseded_attempts_files_are_never_seen(deploy, monkeypatch, o
             await app.sql("UPDATE turns SET generation = generation + 1 WHERE end_time IS NULL")
         return await original(*given)
 
+    # Otherwise the attempt may notice by itself, and never try to commit.
+    monkeypatch.setattr(Guard, "_check", AsyncMock())
     monkeypatch.setattr(owner, name, superseded_first)
-    assert await outputs(app, session, "echo x >> f; cat f") == ["first\nx\n"]
-    assert (faults, await content(app, session, "f")) == ([name], b"first\nx\n")
+    assert await outputs(app, session, command) == ["first\nx\n"]
+    assert faults == [name]
+    assert await content(app, session, "f") == (b"x\n" if "mv" in command else b"first\nx\n")
     assert await app.sql("SELECT FROM refused_writes WHERE name = 'tool result'")
