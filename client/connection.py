@@ -5,7 +5,6 @@ import copy
 import os
 import random
 import re
-import re
 import time
 import uuid
 from collections.abc import AsyncGenerator

@@ -9,6 +9,7 @@ import pytest
 
 from support.sandbox import content, outputs, processes_with, shell, text_of
 from support.waiting import until
+from turngate.activities.guard import Guard
 from turngate.testing import Reply
 from turngate.tools.sandbox import transfer
 from turngate.turns.claimed import ClaimedTurn

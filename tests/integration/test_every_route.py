@@ -210,7 +210,7 @@ async def ask(app, the, key, route, request):
 
 
 async def owners_rows(app):
-    """What every table holds for the owner, but for the times and feed positions that background work sets."""
+    """What every table holds for the owner, but for the times and positions that background work sets."""
     tables = await app.sql(
         """SELECT table_name FROM information_schema.columns
            WHERE table_schema = current_schema AND column_name = 'account_id'"""
