@@ -8,7 +8,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# The text of turngate.toml. A change to it replaces the pods, one at a time.
+# The text of turngate.toml, of up to 250 KiB. A change to it replaces the pods, one at a time.
 config: ""
 
 # Variables that are not secret, for every process. docs/reference/settings.md lists them.
@@ -38,20 +38,27 @@ api:
   secrets: []
   resources:
     requests: { cpu: 500m, memory: 512Mi }
-  podAnnotations: {}
+  podAnnotations:
+    prometheus.io/scrape: "true"
+    prometheus.io/port: "7471"
   nodeSelector: {}
   tolerations: []
 
 worker:
   # A worker that dies is noticed by another, so keep at least two.
   replicas: 2
+  # Keeps the workers on this tag while `image.tag` moves the API to a new release.
+  imageTag: ""
   # Let workers make the namespaces that a sandbox needs. It weakens their containers: see docs/sandbox.md.
   sandbox: false
   # A worker waits for its calls in flight, and a model call may take an hour.
   terminationGracePeriodSeconds: 3660
   secrets: []
+  # Sandboxes keep their folders in memory, and need much more: see docs/sandbox.md.
   resources:
     requests: { cpu: "1", memory: 1Gi }
-  podAnnotations: {}
+  podAnnotations:
+    prometheus.io/scrape: "true"
+    prometheus.io/port: "7471"
   nodeSelector: {}
   tolerations: []

@@ -33,10 +33,40 @@ securityContext:
   fsGroup: 10001
 {{- end }}
 
+{{/*
+Each pod carries turngate.toml in an annotation. Unlike a shared ConfigMap, that is there before the hook
+runs, and an old pod that restarts during an upgrade still has the text that it can read.
+*/}}
+{{- define "turngate.configAnnotation" -}}
+turngate/config: {{ .root.Values.config | toJson }}
+{{- end }}
+
+{{- define "turngate.volumes" -}}
+volumes:
+  - name: config
+    downwardAPI:
+      items:
+        - path: turngate.toml
+          fieldRef:
+            fieldPath: metadata.annotations['turngate/config']
+  {{- range .root.Values.volumes }}
+  - {{ toJson . }}
+  {{- end }}
+{{- end }}
+
+{{- define "turngate.volumeMounts" -}}
+volumeMounts:
+  - { name: config, mountPath: /etc/turngate, readOnly: true }
+  {{- range .root.Values.volumeMounts }}
+  - {{ toJson . }}
+  {{- end }}
+{{- end }}
+
 {{- define "turngate.image" -}}
 {{- $image := .root.Values.image -}}
+{{- $tag := dig .role "imageTag" "" .root.Values.AsMap | default $image.tag | default .root.Chart.AppVersion -}}
 {{- $repository := required "set image.repository to where you have pushed the image" $image.repository -}}
-image: {{ printf "%s:%s" $repository ($image.tag | default .root.Chart.AppVersion) | quote }}
+image: {{ printf "%s:%s" $repository $tag | quote }}
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}
 
@@ -68,7 +98,7 @@ envFrom:
       name: {{ quote . }}
   {{- end }}
 env:
-  {{- range $name, $value := mergeOverwrite .own $values.env }}
+  {{- range $name, $value := mergeOverwrite (dict "TURNGATE_CONFIG" "/etc/turngate/turngate.toml") .own $values.env }}
   - name: {{ quote $name }}
     value: {{ kindIs "float64" $value | ternary (int64 $value) $value | toString | replace "$" "$$" | quote }}
   {{- end }}

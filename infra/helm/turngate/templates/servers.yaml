@@ -1,7 +1,7 @@
 {{- range $role := list "api" "worker" }}
 {{- $own := dict "root" $ "role" $role }}
 {{- $values := index $.Values $role }}
-{{- $env := dict "TURNGATE_CONFIG" "/etc/turngate/turngate.toml" "TURNGATE_OPS_LISTEN" "0.0.0.0:7471" }}
+{{- $env := dict "TURNGATE_OPS_LISTEN" "0.0.0.0:7471" }}
 {{- if eq $role "api" }}
 {{- $_ := set $env "TURNGATE_LISTEN" "0.0.0.0:7470" }}
 {{- end }}
@@ -27,7 +27,10 @@ spec:
       labels:
         {{- include "turngate.labels" $own | nindent 8 }}
       annotations:
-        {{- merge (dict "checksum/config" (sha256sum $.Values.config)) $values.podAnnotations | toYaml | nindent 8 }}
+        {{- include "turngate.configAnnotation" $own | nindent 8 }}
+        {{- range $name, $value := $values.podAnnotations }}
+        {{ quote $name }}: {{ quote $value }}
+        {{- end }}
     spec:
       {{- include "turngate.pod" $own | nindent 6 }}
       terminationGracePeriodSeconds: {{ $values.terminationGracePeriodSeconds }}
@@ -45,13 +48,7 @@ spec:
           labelSelector:
             matchLabels:
               {{- include "turngate.selector" $own | nindent 14 }}
-      volumes:
-        - name: config
-          configMap:
-            name: {{ include "turngate.name" (dict "root" $ "role" "config") }}
-        {{- range $.Values.volumes }}
-        - {{ toJson . }}
-        {{- end }}
+      {{- include "turngate.volumes" $own | nindent 6 }}
       containers:
         - name: {{ $role }}
           {{- include "turngate.image" $own | nindent 10 }}
@@ -84,11 +81,7 @@ spec:
             preStop:
               sleep: { seconds: 5 }
           {{- end }}
-          volumeMounts:
-            - { name: config, mountPath: /etc/turngate, readOnly: true }
-            {{- range $.Values.volumeMounts }}
-            - {{ toJson . }}
-            {{- end }}
+          {{- include "turngate.volumeMounts" $own | nindent 10 }}
           resources: {{ toJson $values.resources }}
           securityContext:
             {{- include "turngate.containerSecurity" $own | nindent 12 }}
