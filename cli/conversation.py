@@ -5,8 +5,8 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Awaitable, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,6 +46,7 @@ class _Conversation:
         self._is_following = False
         self._user = ""
         self._has_news = False
+        self._attached: list[File] = []
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._interrupt)
 
     def _interrupt(self) -> None:
@@ -77,7 +78,7 @@ class _Conversation:
         call = action.call
         self.printer.remark(f"{action.prompt} {call.name} {call.arguments_json}", "yellow")
         self.printer.prompt("Allow it? [y/N] ")
-        is_approved = (await self.keyboard.read() or "").lower() in ("y", "yes")
+        is_approved = (await self.keyboard.read() or "").strip().lower() in ("y", "yes")
         return pb.Approval(
             approved=is_approved, reason="" if is_approved else "declined in the terminal"
         )
@@ -96,7 +97,7 @@ class _Conversation:
                 # Nobody is there to answer.
                 self._interrupted.set()
                 await asyncio.Future()
-            elif line in choices or (line and not choices):
+            elif (line := line.strip()) in choices or (line and not choices):
                 return line
             elif line.isdecimal() and 1 <= int(line) <= len(choices):
                 return choices[int(line) - 1]
@@ -152,10 +153,11 @@ class _Conversation:
 
         async def steer() -> None:
             nonlocal is_steered
-            while self.keyboard.is_terminal and (line := await self.keyboard.read()) is not None:
-                if line:
+            keyboard = self.keyboard
+            while keyboard.is_terminal and (typed := await keyboard.read_pasted()) is not None:
+                if message := self._message_of(typed):
                     is_steered = True
-                    await self._try(session.start(line, user=self._user, if_busy=pb.IF_BUSY_STEER))
+                    await self._send(session, message, pb.IF_BUSY_STEER)
 
         steering = asyncio.create_task(steer())
         try:
@@ -172,11 +174,18 @@ class _Conversation:
         ids = [turn.id for turn in turns]
         return next(iter(ids[ids.index(turn_id) + 1 :]), None)
 
-    async def _try(self, start: Awaitable[AsyncRun]) -> AsyncRun | None:
+    async def _send(
+        self,
+        session: AsyncSession,
+        message: list[str | File],
+        if_busy: pb.IfBusy.ValueType = pb.IF_BUSY_UNSPECIFIED,
+    ) -> AsyncRun | None:
         try:
-            return await start
+            with _naming_files(message):
+                return await session.start(message, user=self._user, if_busy=if_busy)
         except TurngateError as error:
-            self.printer.remark(str(error), "red")
+            advice = "\nNothing was sent. Attach your files again." if message[1:] else ""
+            self.printer.remark(f"{error}{advice}", "red")
             return None
 
     async def chat(self, setup: Setup) -> None:
@@ -198,25 +207,42 @@ class _Conversation:
                 self.printer.remark(one_line(text, 200))
         if active:
             await self.follow_and_steer(session, await session.attach(active))
-        while message := await self._next_message():
-            if run := await self._try(session.start(message, user=self._user)):
+        while (typed := await self.keyboard.edit("> ")) is not None:
+            if (message := self._message_of(typed)) and (run := await self._send(session, message)):
                 await self.follow_and_steer(session, run)
         self.printer.remark(f"\nGo on later with: turngate chat --session {session.id}")
 
-    async def _next_message(self) -> list[str | File]:
-        """With the files that were attached before it. Empty at the end of input."""
-        files: list[File] = []
-        while (line := await self.keyboard.edit("> ")) is not None:
-            command, _, path = line.partition(" ")
-            if command == "/attach":
-                try:
-                    files.append(read_attachment(_typed_path(path.strip())))
-                    self.printer.remark(f"{files[-1].name} goes with your next message.")
-                except SetupError as error:
-                    self.printer.remark(str(error), "red")
-            elif line:
-                return [line, *files]
+    def _message_of(self, typed: str) -> list[str | File]:
+        """The text with the files that were attached before it. Empty if there is nothing to send."""
+        command, _, path = typed.strip().partition(" ")
+        if command == "/attach":
+            self._attach(path.strip())
+        elif typed:
+            files, self._attached = self._attached, []
+            return [typed, *files]
         return []
+
+    def _attach(self, path: str) -> None:
+        if not path:
+            return self.printer.remark("Name a file: /attach FILE", "red")
+        try:
+            self._attached.append(file := read_attachment(_typed_path(path)))
+        except SetupError as error:
+            return self.printer.remark(str(error), "red")
+        return self.printer.remark(f"{file.name} goes with your next message.")
+
+
+@contextmanager
+def _naming_files(message: Sequence[str | File]) -> Iterator[None]:
+    """The server names a file that it refuses by its place in the input."""
+    try:
+        yield
+    except TurngateError as error:
+        field, _, problem = str(error).partition(": ")
+        for place, part in enumerate(message):
+            if isinstance(part, File) and field == f"input[{place}].blob":
+                raise TurngateError(error.code, f"{part.name}: {problem}") from None
+        raise
 
 
 def _typed_path(typed: str) -> Path:
@@ -233,7 +259,9 @@ def run(setup: Setup, prompt: str, attached: Sequence[Path], as_json: bool) -> i
     async def one_turn(client: AsyncClient) -> pb.Turn:
         conversation = _Conversation(client, is_quiet=as_json)
         session = await conversation.open(setup)
-        return await conversation.follow(await session.start(message, user=setup.user))
+        with _naming_files(message):
+            started = await session.start(message, user=setup.user)
+        return await conversation.follow(started)
 
     turn = with_client(one_turn, "TURNGATE_API_KEY")
     if as_json:

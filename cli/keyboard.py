@@ -10,6 +10,9 @@ from prompt_toolkit import PromptSession
 from prompt_toolkit.history import InMemoryHistory
 from prompt_toolkit.output import create_output
 
+# Lines that arrive this close together were pasted.
+_PASTE_SECONDS = 0.05
+
 
 class Keyboard:
     """Each line goes to the newest reader, so that a question comes before steering."""
@@ -31,7 +34,7 @@ class Keyboard:
         self._leave_terminal()
         editor = PromptSession[str](prompt, history=self.history, output=create_output(sys.stderr))
         try:
-            return (await editor.prompt_async(handle_sigint=False)).strip()
+            return (await editor.prompt_async(handle_sigint=False)).rstrip()
         except KeyboardInterrupt:
             return ""
         except EOFError:
@@ -39,6 +42,21 @@ class Keyboard:
 
     async def read(self) -> str | None:
         """One plain line, for while a turn prints. None at the end."""
+        await self._wait_for_line()
+        return self._lines.pop(0) if self._lines else None
+
+    async def read_pasted(self) -> str | None:
+        """The same, together with any lines that were pasted with it."""
+        count = 0
+        while not count or count != len(self._lines):
+            await self._wait_for_line()
+            if not (count := len(self._lines)):
+                return None
+            await asyncio.sleep(_PASTE_SECONDS)
+        lines, self._lines = self._lines, []
+        return "\n".join(lines).rstrip()
+
+    async def _wait_for_line(self) -> None:
         while not self._lines and not self._is_over:
             self._listen()
             self._readers.append(reader := asyncio.get_running_loop().create_future())
@@ -46,7 +64,6 @@ class Keyboard:
                 await reader
             finally:
                 self._readers.remove(reader)
-        return self._lines.pop(0) if self._lines else None
 
     def _listen(self) -> None:
         if self._is_listening:
@@ -73,7 +90,7 @@ class Keyboard:
         """An empty one is the end."""
         waiting = [reader for reader in self._readers if not reader.done()]
         if line:
-            self._lines.append(line.decode(errors="replace").strip())
+            self._lines.append(line.decode(errors="replace").rstrip())
             waiting = waiting[-1:]
         else:
             self._is_over = True

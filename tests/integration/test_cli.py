@@ -10,6 +10,7 @@ import sys
 import tomllib
 
 from support.deployment import TESTS
+from support.tools import picture
 from support.waiting import until
 from turngate.client import pb
 from turngate.devstack.processes import Process
@@ -94,15 +95,19 @@ async def test_chat_asks_for_approval_steers_cancels_and_resumes(deploy):
         "Steered",
         Reply("Endless talk", gate=Gate(1)),
     )
+    (attached := app.folder / "a table.csv").write_text("units\n720\n")
+    (broken := app.folder / "broken.png").write_bytes(picture(50, 50)[:60])
     process = await chat("--tool", "lookup")
     try:
         await expect("> ", "hello\n")
         await expect("Allow it?", "y\n")
         await expect("tool result: value of a")
-        await expect("Slowly \ufffd[2J", "and also this\n")
+        await expect("Slowly \ufffd[2J", f"/attach '{attached}'\n")
+        await expect("a table.csv goes with", "and also\n  this\n")
         await until(lambda: app.sql("SELECT FROM inputs"))
         gate.open()
         await expect("Steered")
+        assert re.match("and also\n  this.*units\n720", app.sim.requests[-1].last.text, re.DOTALL)
         await expect("> ", "more\n")
         await expect("Endless")
         process.send_signal(signal.SIGINT)
@@ -117,12 +122,17 @@ async def test_chat_asks_for_approval_steers_cancels_and_resumes(deploy):
         await expect("You said: once more")
         await expect("> ", "/attach missing\n")
         await expect("missing: No such file")
-        (attached := app.folder / "a table.csv").write_text("units\n720\n")
+        await expect("> ", "/attach\n")
+        await expect("Name a file")
+        await expect("> ", f"/attach {broken}\n")
+        await expect("broken.png goes with")
+        await expect("> ", "look\n")
+        await expect("broken.png: not a whole")
         await expect("> ", f"/attach '{attached}'\n")
         await expect("a table.csv goes with")
-        await expect("> ", "\x1b[200~pasted\rlines\x1b[201~\n")
-        await expect("You said: pasted")
-        assert re.match("pasted\nlines.*units\n720", app.sim.requests[-1].last.text, re.DOTALL)
+        await expect("> ", "\x1b[200~  pasted\rlines\x1b[201~\n")
+        await expect("You said:")
+        assert re.match("  pasted\nlines.*units\n720", app.sim.requests[-1].last.text, re.DOTALL)
         await expect("> ", "\x04")
         assert await process.wait() == 0
     finally:
