@@ -42,9 +42,11 @@ _PASSING = (
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.CANCELLED,
 )
+# How gRPC says that it found no server to send a call to.
+_UNSENT = ("failed to connect", "connections to all", "errors resolving", "DNS")
 # Without an idempotency key, a repeat of these would act twice or report a false error.
 _UNREPEATABLE = (pb.CreateApiKeyRequest, pb.CreateAccountRequest)
-# If a repeat of one of these finds nothing, an earlier try did the work and its answer was lost.
+# If one of these finds nothing after a try whose answer was lost, that try did the work.
 _DELETIONS: dict[type[Message], type[Message]] = {
     getattr(pb, name): getattr(pb, name.removesuffix("Request") + "Response")
     for name in dir(pb)
@@ -142,7 +144,7 @@ class Connection:
             try:
                 return await method(request, metadata=self._metadata, timeout=_CALL_SECONDS)
             except grpc.aio.AioRpcError as error:
-                is_gone = patience.has_retried and error.code() == grpc.StatusCode.NOT_FOUND
+                is_gone = patience.may_have_acted and error.code() == grpc.StatusCode.NOT_FOUND
                 if is_gone and (deleted := _DELETIONS.get(type(request))):
                     return cast(Response, deleted())
                 await patience.bear(error)
@@ -216,11 +218,9 @@ class _Patience:
     def __init__(self, connection: Connection, seconds: float) -> None:
         self._address = connection.address
         self._seconds = seconds
+        # Whether a try that failed may all the same have done its work.
+        self.may_have_acted = False
         self.reset()
-
-    @property
-    def has_retried(self) -> bool:
-        return self._failures > 0
 
     def reset(self) -> None:
         self._failures = 0
@@ -231,11 +231,12 @@ class _Patience:
         code, details = error.code(), error.details() or ""
         self._deadline = self._deadline or time.monotonic() + self._seconds
         # Other refusals with the code of throttling, such as for a full quota, have no `RetryInfo`.
-        may_pass = code in _PASSING or _detail(error, RetryInfo) is not None
+        is_throttled = _detail(error, RetryInfo) is not None
+        is_unsent = details.startswith(_UNSENT)
+        may_pass = code in _PASSING or is_throttled
+        self.may_have_acted |= not (is_throttled or is_unsent)
         if not may_pass or time.monotonic() >= self._deadline:
-            if details.startswith(
-                ("failed to connect", "connections to all", "errors resolving", "DNS")
-            ):
+            if is_unsent:
                 details = f"cannot reach Turngate at {self._address}: {details.rpartition(': ')[2]}"
             shortfall = _detail(error, pb.BudgetShortfall)
             raise TurngateError(code, details, may_pass=may_pass, shortfall=shortfall) from None

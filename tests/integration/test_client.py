@@ -155,3 +155,17 @@ async def test_a_deletion_whose_answer_was_lost_is_not_reported_as_not_found(app
         with refused("NOT_FOUND"):
             await delete()
     assert len(lost) == len(deletions)
+
+
+async def test_a_deletion_that_was_only_throttled_still_reports_not_found(app, monkeypatch):
+    call, refusals = Operation.call, [Throttled("slow down")]
+
+    async def throttling_once(operation, request, caller):
+        if refusals:
+            raise refusals.pop()
+        return await call(operation, request, caller)
+
+    monkeypatch.setattr(Operation, "call", throttling_once)
+    with refused("NOT_FOUND"):
+        await app.client.delete_note("misspelt")
+    assert refusals == []
