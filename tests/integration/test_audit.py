@@ -7,6 +7,15 @@ from turngate.ops.audit import find_breaches
 from turngate.testing import Call, Reply
 
 LAST_EVENT = "(SELECT max(sequence) FROM events)"
+ERASE_ADA = """INSERT INTO erasures (account_id, user_name, create_time, is_hidden, end_time)
+    VALUES ('acme', 'ada', now(), true, now())"""
+ADD_SCHEDULE = """INSERT INTO schedules (id, account_id, session_id, cron, time_zone, agent_name, user_name,
+        turn_id, input, is_paused, create_time, handled_time, next_time, last_firing, version)
+    VALUES ('sch_1', 'acme', '{session}', '@yearly', 'UTC', '', 'ada', '', '[]', true,
+        now() - interval '1 day', now(), now(), '', 1)"""
+ADD_CREDENTIAL = """INSERT INTO credentials
+        (account_id, user_name, name, id, request_id, kind, version, sealed, create_time, is_revoked)
+    VALUES ('acme', 'ada', 'mail', 'cred_1', '', 'secret', 1, '', now() - interval '1 day', false)"""
 PLANTS = [
     ("balance", "UPDATE accounts SET balance_micros = balance_micros + 1"),
     ("grants", "UPDATE grants SET remaining_micros = remaining_micros - 1"),
@@ -57,17 +66,22 @@ PLANTS = [
         " SELECT 'act_1', account_id, session_id, id, id, '' FROM turns",
     ),
     (
-        "schedules",
-        "INSERT INTO schedules (id, account_id, session_id, cron, time_zone, agent_name, user_name, turn_id,"
-        " input, is_paused, create_time, handled_time, next_time, last_firing, version)"
-        " VALUES ('sch_1', 'acme', 'ses_gone', '@yearly', 'UTC', '', '', '', '[]', true,"
-        " now(), now(), now(), '', 1)",
+        "ownership",
+        """INSERT INTO responses (id, account_id, session_id, turn_id, model, after_sequence,
+               after_position, usage_before, request_digest, create_time, in_conversation, wants_json,
+               follows_tools, settings, input)
+           SELECT 'resp_1', 'another', session_id, id, '', 0, 0, '', '', now(), false, false, false,
+               '{}', '[]' FROM turns""",
     ),
-    (
-        "erasure",
-        "WITH named AS (UPDATE turns SET user_name = 'ada')"
-        " INSERT INTO erasures (account_id, user_name, create_time, is_hidden, end_time)"
-        " VALUES ('acme', 'ada', now(), true, now())",
+    ("schedules", ADD_SCHEDULE.format(session="ses_gone")),
+    *(
+        ("erasure", f"WITH kept AS ({keep}) {ERASE_ADA}")
+        for keep in (
+            "UPDATE turns SET user_name = 'ada'",
+            "UPDATE session_details SET user_name = 'ada'",
+            ADD_SCHEDULE.format(session=""),
+            ADD_CREDENTIAL,
+        )
     ),
 ]
 

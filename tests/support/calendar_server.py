@@ -6,6 +6,8 @@ refresh token on each use, and revokes all of its owner's tokens if it sees an o
 
 import asyncio
 import secrets
+import time
+from collections import defaultdict
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 
@@ -22,6 +24,8 @@ class Calendar:
     def __init__(self):
         self.access_tokens, self._unused, self._used = set(), set(), set()
         self.issued = []
+        # When each refresh token was sent.
+        self.times_sent = defaultdict(list)
         # Each MCP request as its method, token and connection's session, and each refresh's form.
         self.requests, self.refreshes, self.reused = [], [], []
         # Where its metadata is: `path`, `challenge`, `root`, or nowhere.
@@ -110,6 +114,7 @@ class Calendar:
         if self.token_failure:
             return web.json_response(self.token_failure[1], status=self.token_failure[0])
         user = (old := form["refresh_token"]).partition(".")[0]
+        self.times_sent[old].append(time.monotonic())
         if old in self._used:
             self.reused.append(old)
             self.revoke(user)

@@ -14,7 +14,7 @@ from turngate.client import File, pb
 
 from ..responses import check_stream, text_of
 from ..sandbox import download
-from ..stored import everything_stored, places_of
+from ..stored import places_of
 from ..waiting import refused, until
 from .scenario import MODEL, Scenario, say
 
@@ -26,12 +26,14 @@ class Histories(Scenario):
 
     async def prepare(self):
         await super().prepare()
+        await self.client.put_agent("reporter", pb.Agent(model=MODEL))
         self.erased, self.kept = {}, {}
 
     async def play(self, number):
         user, marker = f"user-{number}", f"marker-{secrets.token_hex(8)}"
         source = await self.session(user=user)
-        await source.run([say(marker), File(marker.encode(), "a.txt")], user=user)
+        first = await source.run([say(marker), File(marker.encode(), "a.txt")], user=user)
+        self.workflow_ids.append(first.workflow_id)
         before = await source.history()
         second = await source.run(say("two"), user=user)
         fork = await source.fork(second.id)
@@ -44,6 +46,9 @@ class Histories(Scenario):
             self.kept[marker] = before[0].user_message.input[1].artifact.id
             self.seen["deleted"] += 1
         else:
+            await self.client.put_note("likes", marker, user=user)
+            await self.client.put_credential("calendar", user=user, secret=marker)
+            await self.client.create_schedule("@yearly", marker, agent_name="reporter", user=user)
             await copy.start(say(f"{marker} " * 10), user=user)
             await asyncio.sleep(self.chance.uniform(0, 0.3))
             await self.client.erase_user(user)
@@ -65,7 +70,7 @@ class Histories(Scenario):
             for session in sessions:
                 with refused("NOT_FOUND"):
                     await session.get()
-        stored = await everything_stored(self.app, [], self.name)
+        stored = await self.everything_stored()
         assert [marker for marker in self.erased if places_of(marker, stored)] == []
         for marker, artifact_id in self.kept.items():
             found = await self.app.call("GetArtifact", self.client, artifact_id=artifact_id)
@@ -161,9 +166,10 @@ class Schedules(Scenario):
     async def judge(self):
         first, minute = self.standing.next_time.ToDatetime(UTC), timedelta(minutes=1)
         turns = (await self.client.list_turns(user="clock"))[::-1]
-        for count, turn in enumerate(turns):
-            assert turn.create_time.ToDatetime(UTC) >= first + count * minute
-            assert turn.output == "report"
+        # A late firing is for the latest minute that has come.
+        minutes = [(turn.create_time.ToDatetime(UTC) - first) // minute for turn in turns]
+        assert minutes == sorted(set(minutes)) and minutes[0] >= 0
+        assert {turn.output for turn in turns} == {"report"}
         # A firing that Temporal has lost is run once it is a minute overdue.
         assert self.last_firing.time.ToDatetime(UTC) > self.end_time - 3 * minute
         assert await self.client.list_schedules() == []

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import signal
+import time
 from collections import Counter
 
 from ..waiting import until
@@ -17,6 +18,8 @@ class Faults:
         self.app, self.proxy, self.apis, self.workers = app, proxy, apis, workers
         self.chance = random.Random(f"{seed} faults")
         self.injected = Counter()
+        # From when to when each restart of a worker lasted.
+        self.worker_restarts = []
 
     async def run(self, load):
         """Even the shortest run has each kind once."""
@@ -33,9 +36,12 @@ class Faults:
             self.injected[kind] += 1
 
     async def _restart(self, process, number, down=0.0):
+        began = time.monotonic()
         await asyncio.to_thread(process.stop, number, 4)
         await asyncio.sleep(down)
         await asyncio.to_thread(process.start)
+        if process in self.workers:
+            self.worker_restarts.append((began, time.monotonic()))
 
     async def _freeze(self, process, seconds):
         process.send(signal.SIGSTOP)

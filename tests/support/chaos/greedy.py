@@ -3,8 +3,9 @@
 import asyncio
 import json
 
-from turngate.client import Image, pb
+from turngate.client import File, Image, pb
 
+from ..files import pdf_bomb
 from ..release import use
 from ..tools import picture
 from ..waiting import refused, until
@@ -19,14 +20,18 @@ class Greedy(Scenario):
 
     async def prepare(self):
         await super().prepare()
-        cases = [getattr(self, name) for name in vars(Greedy) if name.startswith("send_")]
-        self.cases = self.chance.sample(cases, len(cases))
+        cases = [name for name in vars(Greedy) if name.startswith("send_")]
+        self.expected = self.chance.sample(cases, len(cases))
+        self.turns_between = min(TURNS_BETWEEN_CASES, self.load.turns // len(cases))
         self.image = Image(await asyncio.to_thread(picture, 8000, 8000))
 
     async def play(self, number):
-        due, case = self.load.started + TURNS_BETWEEN_CASES, self.cases[number % len(self.cases)]
-        await case()
-        self.seen[case.__name__.removeprefix("send_")] += 1
+        due, case = (
+            self.load.started + self.turns_between,
+            self.expected[number % len(self.expected)],
+        )
+        await getattr(self, case)()
+        self.seen[case] += 1
         await until(lambda: self.load.started >= due or self.is_over.is_set(), seconds=None)
 
     async def _turn(self, input, **agent):
@@ -57,7 +62,13 @@ class Greedy(Scenario):
             with refused("INVALID_ARGUMENT"):
                 await session.start("x" * 30_000_000)
 
-    async def send_fork_bomb(self):
+    async def send_pdf_bomb(self):
+        turn = await self._turn(
+            [say("opened"), File(await asyncio.to_thread(pdf_bomb), "bomb.pdf")]
+        )
+        assert turn.output == "opened", turn
+
+    async def send_fork_bomb_and_flood(self):
         bomb = use("shell", command="f() { f | f & }; f; yes")
         turn = await self._turn(bomb, tools=[{"name": "box"}])
-        assert "limit" in turn.output, turn
+        assert "The command was stopped at its limit" in turn.output, turn

@@ -10,6 +10,7 @@ from turngate.client import pb
 from turngate.contracts.errors import Outage
 from turngate.testing import Call, Reply
 
+from ..stored import everything_stored
 from ..waiting import until
 from .load import PLENTY
 
@@ -47,6 +48,8 @@ class Scenario:
         self.folder = app.folder / self.name
         self.folder.mkdir()
         self.seen = Counter()
+        # The workflows whose histories `everything_stored` reads.
+        self.workflow_ids = []
 
     @property
     def address(self):
@@ -80,6 +83,9 @@ class Scenario:
 
     async def session(self, **options):
         return await self.client.create_session(model=MODEL, **options)
+
+    async def everything_stored(self):
+        return await everything_stored(self.app, self.workflow_ids, self.name)
 
     async def sql(self, query, *values):
         async def rows():

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 from collections import Counter
+from itertools import pairwise
 
 from turngate.client import caller_tool, pb
 
@@ -11,7 +12,7 @@ from ..forking import Forked
 from ..jobs import noted
 from ..release import use
 from ..sandbox import content
-from ..stored import everything_stored, places_of
+from ..stored import places_of
 from ..tools import effects
 from ..waiting import until
 from .load import LEASE_SECONDS
@@ -81,7 +82,8 @@ class Credentials(Scenario):
 
     async def _ask(self, user):
         session = await self.session(tools=["calendar"], on_credential=self._connect_again)
-        output = (await session.run(use("events"), user=user)).output
+        output = (turn := await session.run(use("events"), user=user)).output
+        self.workflow_ids.append(turn.workflow_id)
         assert output == f"events of {user}" or UNKNOWN in output, output
         self.seen["answered"] += UNKNOWN not in output
 
@@ -92,11 +94,12 @@ class Credentials(Scenario):
 
     async def judge(self):
         # Only a worker that ends with the sole copy of a new token leaves the old one to be sent again.
-        injected = self.faults.injected
-        ended = injected["kill_worker"] + injected["stop_worker"] + 3 * injected["roll_deploy"]
+        restarts = self.faults.worker_restarts
+        for token in self.calendar.reused:
+            for first, second in pairwise(self.calendar.times_sent[token]):
+                assert any(began < second and first < ended for began, ended in restarts), token
         self.seen["refresh tokens sent twice"] = len(self.calendar.reused)
-        assert len(self.calendar.reused) <= ended * len(self.users)
-        stored = await everything_stored(self.app, [], self.name)
+        stored = await self.everything_stored()
         stored["logs"] = b"".join(process.log.read_bytes() for process in self.app.processes)
         starts = {token[: token.index(".") + 2] for token in self.calendar.issued}
         assert [start for start in starts if places_of(start, stored)] == []
