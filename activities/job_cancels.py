@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import structlog
 
+from ..contracts import telemetry
 from ..contracts.errors import NotFound
 from ..contracts.tool_context import ToolContext
 from ..contracts.turns import State
@@ -43,7 +44,9 @@ async def _try(node: Node, due: JobCancel) -> None:
                 context = replace(context, credential=credential.value)
             with kept_out_of_logs(credential.secrets) if credential else nullcontext():
                 await jobs.cancel(job, context)
+        telemetry.job_cancels.add(1, {"result": "completed"})
     except (Exception, SystemExit):
+        telemetry.job_cancels.add(1, {"result": "failed"})
         with kept_out_of_logs(credential.secrets) if credential else nullcontext():
             about = {"tool": job.tool, "turn": context.turn_id, "tries_left": _TRIES - tries}
             log.warning("a job could not be cancelled", **about, exc_info=True)

@@ -195,9 +195,6 @@ class ToolRunner:
                 )
             if result.is_error:
                 telemetry.fail(span, "tool_error")
-        if not result.job:
-            ending = "unknown" if result.is_unknown else "error" if result.is_error else "completed"
-            telemetry.tool_calls.add(1, {"result": ending})
         return result
 
     async def _record(self, call: Call, result: Result, verdicts: Verdicts) -> None:

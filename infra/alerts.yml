@@ -74,6 +74,10 @@ groups:
         for: 10m
         labels: { severity: ticket }
         annotations: { summary: Over 5% of tool calls time out or lose their answer. }
+      - alert: TurngateJobCancelsFailing
+        expr: sum(increase(turngate_job_cancels_total{result="failed"}[1h])) > 5
+        labels: { severity: ticket }
+        annotations: { summary: Jobs that nobody waits for cannot be cancelled. }
       - alert: TurngateTokenRefreshFailing
         expr: >-
           sum(rate(turngate_token_refreshes_total{result!="completed"}[15m]))

@@ -6,11 +6,12 @@ from datetime import timedelta
 from typing import Literal
 
 from ..billing.settlement import CallOutcome
-from ..contracts import messages, pb
+from ..contracts import messages, pb, telemetry
 from ..contracts.history import Part, Text, ToolOutput
 from ..contracts.money import TOOL_CALLS, Report, Usage
 from ..contracts.progress import Losses
 from ..contracts.tool_context import ToolContext
+from ..db.effects import Measure
 from ..db.queries import job_cancels
 from ..db.rows import SessionRow, TurnRow
 from ..rules.tools import after_result, pending_call, with_call
@@ -74,6 +75,8 @@ def finish_call(
     turn.progress = replace(turn.progress, tools=tools, losses=Losses())
     turn.append(output, call.position)
     turn.emit(pb.Event(tool_finished=messages.tool_finished(output)))
+    ending = "unknown" if is_unknown else "error" if is_error else "completed"
+    turn.draft.after_commit(Measure(telemetry.tool_calls.add, {"result": ending}))
 
 
 def finish_unknown(

@@ -41,6 +41,9 @@ def section(spec):
 def pages():
     delegate = builtins.delegate_spec([pb.SubAgent(name="NAME", description="DESCRIPTION")])
     loader = overflow.loader("load_tools", [ToolSpec("NAME", "DESCRIPTION", {})]).spec
+    loader.parameters["properties"]["names"]["description"] = (
+        "Chosen from the other tools, which the model sees listed here."
+    )
     specs = [*builtins.SPECS.values(), delegate]
     groups = {
         "## Chosen by name\n\nAn agent lists these in its `tools`.\n": [

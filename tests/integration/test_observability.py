@@ -11,6 +11,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from support.calendar_server import config_for
 from support.deployment import TESTS
+from support.jobs import noted
 from support.receiver import SECRET, Receiver
 from support.waiting import until
 from turngate.client import pb
@@ -111,7 +112,8 @@ async def test_every_metric_that_the_dashboard_and_alerts_name_is_emitted(
             worker=False,
             turns={"attempt_timeout_seconds": 3},
             sinks={"s": receiver.sink()},
-            **config_for(calendar),
+            mcp=config_for(calendar)["mcp"],
+            tools={"render": {"function": "support.jobs:start"}},
         )
         api, doomed = await asyncio.gather(app.spawn("api"), app.spawn("worker"))
         long = Reply(
@@ -145,6 +147,10 @@ async def test_every_metric_that_the_dashboard_and_alerts_name_is_emitted(
         schedule = await client.create_schedule("@yearly", "go", session_id=planner.id, user="ada")
         await (await planner.attach((await client.trigger_schedule(schedule.id)).turn_id)).result()
         await client.delete_schedule(schedule.id)
+        job = Call("render", {"folder": str(app.folder), "timeout": 0.1})
+        app.sim.script(Reply(calls=[job]))
+        await (await client.create_session(tools=["render"])).run("go")
+        await until(lambda: "cancelled:" in noted(app.folder))
         await app.sql(
             """INSERT INTO erasures (account_id, user_name, create_time, is_hidden, due_time)
                VALUES ('acme', 'bob', now() - interval '3 hours', false, now() + interval '1 hour')"""
@@ -164,6 +170,7 @@ async def test_every_metric_that_the_dashboard_and_alerts_name_is_emitted(
         scraped = await get(worker, "/metrics") + await get(api, "/metrics")
     emitted = set(re.findall(r"^turngate_\w+", scraped, re.MULTILINE))
     assert set(re.findall(r"turngate_\w+", queries)) - emitted == set()
+    assert re.search(r"^turngate_tool_calls_total{.*result=.unknown", scraped, re.MULTILINE)
     assert not re.search("turn_0|ses_0|acme", scraped)
     runbook = (TESTS.parent / "docs" / "runbook.md").read_text()
     assert [rule["alert"] for rule in rules if f"## {rule['alert']}\n" not in runbook] == []
