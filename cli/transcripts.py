@@ -51,6 +51,8 @@ def _conversation(path: Path, values: Sequence[Placed]) -> Conversation:
             item = _item(value, conversation)
         except (ParseError, ValueError) as error:
             raise SetupError(f"{path}: {place}: {one_line(str(error), 300)}") from None
+        except RecursionError:
+            raise SetupError(f"{path}: {place}: it is nested too deeply") from None
         if item is not None:
             conversation.items.append(item)
             conversation.places.append(place)

@@ -1,6 +1,9 @@
 """Text that is safe to store and to send."""
 
+import base64
 import json
+
+_FROM_URL_ALPHABET = bytes.maketrans(b"-_", b"+/")
 
 
 def well_formed(text: str) -> str:
@@ -33,3 +36,9 @@ def head_and_tail(text: str, size: int) -> str:
 def decoded(data: bytes) -> str:
     """A file's text, from UTF-8, UTF-16 or UTF-32, with or without a BOM. Raises UnicodeDecodeError."""
     return data.decode(json.detect_encoding(data))
+
+
+def from_base64(encoded: bytes) -> bytes:
+    """Its lines may be wrapped, its padding left out, and its alphabet that for URLs. Raises ValueError."""
+    digits = encoded.translate(_FROM_URL_ALPHABET, b" \t\r\n")
+    return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)

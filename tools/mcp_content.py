@@ -4,7 +4,6 @@ The answer is read as plain JSON. The tool has run by now, so a malformed part b
 costs neither the other parts nor the knowledge that it ran.
 """
 
-import base64
 import json
 import re
 from contextlib import suppress
@@ -14,7 +13,7 @@ from urllib.parse import unquote
 
 from ..artifacts.files import is_pdf
 from ..contracts.history import Content, File, Image, Text
-from ..contracts.text import one_line, well_formed
+from ..contracts.text import from_base64, one_line, well_formed
 from .tool import Result
 
 _TEXT_TYPES = re.compile(
@@ -82,10 +81,8 @@ def _part(block: object) -> Content:
 def _binary(encoded: str, declared_type: object, label: str, name: str) -> Content:
     declared = one_line(str(declared_type), 200)
     media_type = declared.partition(";")[0].strip().lower()
-    # Some servers wrap the lines, leave the padding out, or use the alphabet for URLs.
-    digits = "".join(encoded.split())
     try:
-        data = base64.b64decode(digits + "=" * (-len(digits) % 4), altchars="-_", validate=True)
+        data = from_base64(encoded.encode())
         if is_pdf(data):
             return File(data, name)
         if _TEXT_TYPES.fullmatch(media_type):

@@ -1,6 +1,5 @@
 """Reading JSON bodies, and the files that they carry."""
 
-import base64
 import hashlib
 from collections.abc import AsyncIterator
 from typing import Any, TypeVar
@@ -12,7 +11,7 @@ from pydantic_core import from_json
 
 from ...contracts import limits, pb
 from ...contracts.errors import Invalid
-from ...contracts.text import decoded
+from ...contracts.text import decoded, from_base64
 from .errors import too_large
 
 Json = dict[str, Any]
@@ -103,11 +102,8 @@ def inline_file(field: str, url: object, name: object = None) -> pb.Part:
     header, _, payload = url[5:].partition(",")
     data = _unquoted(field, payload) if "%" in payload else payload.encode()
     if header.lower().endswith(";base64"):
-        digits = data.translate(None, b" \t\r\n")
         try:
-            data = base64.b64decode(
-                digits + b"=" * (-len(digits) % 4), altchars=b"-_", validate=True
-            )
+            data = from_base64(data)
         except ValueError:
             raise Invalid(field, "is not valid base64") from None
     return pb.Part(blob=pb.Blob(data=data, name=name if isinstance(name, str) else ""))

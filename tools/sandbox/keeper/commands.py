@@ -97,7 +97,7 @@ def _restrict(limits: Limits) -> None:
 
 def _watch(child: int, pipe: int, output: bytearray, limits: Limits) -> tuple[str, int]:
     """Until bubblewrap exits or a limit is passed. Returns that limit, or else the wait status."""
-    started, ended = time.monotonic(), os.pidfd_open(child)
+    started, ended = time.monotonic(), namespaces.descriptor_of(child)
     next_look = started + _LOOK_SECONDS
     try:
         while True:

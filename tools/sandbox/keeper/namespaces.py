@@ -13,6 +13,7 @@ _NO_SETUID, _NO_DEVICES, _NO_EXEC, _STRICT_ATIME = 2, 4, 8, 1 << 24
 _RECURSIVE, _PRIVATE = 1 << 14, 1 << 18
 _SET_PARENT_DEATH_SIGNAL, _SET_DUMPABLE = 1, 4
 _DETACH = 2
+_PIDFD_OPEN = 434
 
 
 def _check(result: int, doing: str) -> None:
@@ -40,6 +41,13 @@ def mount_memory(path: str, size_bytes: int, files: int) -> None:
 
 def unmount(path: str) -> None:
     _check(_libc.umount2(path.encode(), _DETACH), "unmount tmpfs")
+
+
+def descriptor_of(process: int) -> int:
+    """It becomes readable when the process ends. Conda's builds of Python lack `os.pidfd_open`."""
+    descriptor: int = _libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, process, 0)))
+    _check(descriptor < 0, "watch a process")
+    return descriptor
 
 
 def enter() -> None:
