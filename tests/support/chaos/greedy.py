@@ -69,6 +69,7 @@ class Greedy(Scenario):
         assert turn.output == "opened", turn
 
     async def send_fork_bomb_and_flood(self):
-        bomb = use("shell", command="f() { f | f & }; f; yes")
+        # The flood is one word, because the model repeats it a word at a time.
+        bomb = use("shell", command="f() { f | f & }; f; exec tr '\\0' y </dev/zero")
         turn = await self._turn(bomb, tools=[{"name": "box"}])
         assert "The command was stopped at its limit" in turn.output, turn
