@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from ..contracts.errors import SetupError
+from ..contracts.errors import SetupError, StorageUnavailable
 from ..contracts.settings import Settings
 from ..isolation.shares import Shares
 from ..isolation.threads import SharedThreads
@@ -27,10 +27,6 @@ _ABSENT = ("NoSuchKey", "404")
 # AWS refuses its first region as a bucket's location. Stores such as R2 sign with "auto".
 _NOT_LOCATIONS = ("us-east-1", "aws-global", "auto")
 _UNKNOWN_LOCATION = ("InvalidLocationConstraint", "InvalidRegion")
-
-
-class StorageUnavailable(Exception):
-    pass
 
 
 def key_of(account_id: str, artifact_id: str) -> str:

@@ -14,14 +14,14 @@ import structlog
 
 from ..contracts import limits
 from ..contracts.config import Config
-from ..contracts.errors import Outage, Refusal
+from ..contracts.errors import Outage, Refusal, StorageUnavailable
 from ..contracts.history import Artifact, Content, File, Image, Part, Text
 from ..contracts.ids import new_id
 from ..contracts.text import byte_size, head_and_tail
 from ..db.changes import Draft
 from ..db.database import Database
 from ..db.queries import artifacts
-from .bucket import Bucket, StorageUnavailable, key_of
+from .bucket import Bucket, key_of
 from .files import UNKNOWN, Examined, examine, plain_name
 from .images import BadImage, media_type_of
 

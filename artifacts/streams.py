@@ -11,11 +11,11 @@ import filetype
 import structlog
 
 from ..contracts import limits
-from ..contracts.errors import Outage
+from ..contracts.errors import Outage, StorageUnavailable
 from ..contracts.history import IMAGE_TYPES, Artifact, File
 from ..contracts.ids import new_id
 from ..db.queries import artifacts
-from .bucket import PART_BYTES, StorageUnavailable, key_of
+from .bucket import PART_BYTES, key_of
 from .files import UNKNOWN, Examined, examine
 from .images import BadImage
 from .store import Store, disposition

@@ -12,6 +12,10 @@ class SetupError(Exception):
     """Configuration or a dependency is wrong. The message is one line for the operator."""
 
 
+class StorageUnavailable(Exception):
+    """S3 could not be reached, or has refused a request."""
+
+
 class Outage(Exception):
     """Postgres is away or too busy, so the same work may succeed later. Only `db` raises this."""
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import structlog
 
-from ..contracts.errors import Outage
+from ..contracts.errors import Outage, StorageUnavailable
 from .shares import SERVICE, working_for
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ class Background:
             self._log(task.get_name(), error)
 
     def _log(self, name: str, error: BaseException) -> None:
-        if isinstance(error, Outage):
+        if isinstance(error, Outage | StorageUnavailable):
             log.warning("a dependency is unavailable", during=name, error=repr(error))
         else:
             log.error("background work failed", during=name, exc_info=error)

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RPCError, RPCStatusCode
 
-from ..artifacts.bucket import Bucket, StorageUnavailable, key_of
-from ..contracts.errors import SetupError
+from ..artifacts.bucket import Bucket, key_of
+from ..contracts.errors import SetupError, StorageUnavailable
 from ..contracts.settings import Settings
 from ..contracts.temporal import workflow_id
 from ..db.database import Database, open_database

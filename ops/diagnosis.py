@@ -13,9 +13,9 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.service import RPCError
 
-from ..artifacts.bucket import Bucket, StorageUnavailable
+from ..artifacts.bucket import Bucket
 from ..contracts.config import Config, load_config
-from ..contracts.errors import Outage, SetupError
+from ..contracts.errors import Outage, SetupError, StorageUnavailable
 from ..contracts.money import dollars
 from ..contracts.settings import Settings
 from ..contracts.text import one_line

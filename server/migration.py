@@ -3,9 +3,9 @@
 import asyncio
 from pathlib import Path
 
-from ..artifacts.bucket import Bucket, StorageUnavailable
+from ..artifacts.bucket import Bucket
 from ..contracts.config import load_config
-from ..contracts.errors import SetupError
+from ..contracts.errors import SetupError, StorageUnavailable
 from ..contracts.settings import Settings, load_settings
 from ..db.migrate import migrate
 from ..dispatch import connection

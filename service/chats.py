@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..artifacts.bucket import StorageUnavailable, key_of
+from ..artifacts.bucket import key_of
 from ..contracts import messages, pb
+from ..contracts.errors import StorageUnavailable
 from ..contracts.history import UserMessage
 from ..db.queries import turns
 from ..db.queries.events import log_bounds

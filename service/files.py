@@ -3,11 +3,18 @@
 import posixpath
 
 from ..artifacts import streams
-from ..artifacts.bucket import StorageUnavailable, key_of
+from ..artifacts.bucket import key_of
 from ..artifacts.files import plain_name
 from ..artifacts.store import Unreadable
 from ..contracts import messages, pb
-from ..contracts.errors import Invalid, NotFound, OverLimit, Unavailable, WrongState
+from ..contracts.errors import (
+    Invalid,
+    NotFound,
+    OverLimit,
+    StorageUnavailable,
+    Unavailable,
+    WrongState,
+)
 from ..contracts.history import Artifact
 from ..contracts.sandbox import StoredFile, path_bytes
 from ..db.queries import artifacts, sandbox_files, sessions

@@ -6,9 +6,9 @@ from google.protobuf.field_mask_pb2 import FieldMask
 from google.protobuf.message import Message
 
 from ..artifacts import store
-from ..artifacts.bucket import StorageUnavailable, key_of
+from ..artifacts.bucket import key_of
 from ..contracts import limits, messages, pb
-from ..contracts.errors import Invalid, NotFound, Unavailable, WrongState
+from ..contracts.errors import Invalid, NotFound, StorageUnavailable, Unavailable, WrongState
 from ..contracts.ids import new_id
 from ..db.queries import retention
 from ..db.queries.agents import get_agent

@@ -12,8 +12,8 @@ from functools import partial
 import structlog
 
 from ..artifacts import store
-from ..artifacts.bucket import Bucket, StorageUnavailable
-from ..contracts.errors import NotFound
+from ..artifacts.bucket import Bucket
+from ..contracts.errors import NotFound, StorageUnavailable
 from ..db.queries import erasures, job_cancels, retention
 from ..db.queries.erasures import Erasure
 from .drafts import SessionDraft

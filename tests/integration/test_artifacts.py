@@ -13,8 +13,9 @@ from support.deployment import PRICE, model
 from support.providers import APIS
 from support.tools import long_output, picture
 from support.waiting import refused, until
-from turngate.artifacts.bucket import Bucket, StorageUnavailable, key_of
+from turngate.artifacts.bucket import Bucket, key_of
 from turngate.client import Image, pb
+from turngate.contracts.errors import StorageUnavailable
 from turngate.contracts.history import Artifact
 from turngate.db.queries import artifacts
 from turngate.devstack.stack import free_port

@@ -7,8 +7,9 @@ import pytest
 from support.files import pdf
 from support.stored import everything_stored, places_of
 from support.waiting import refused, seen, until
-from turngate.artifacts.bucket import Bucket, StorageUnavailable
+from turngate.artifacts.bucket import Bucket
 from turngate.client import File, pb
+from turngate.contracts.errors import StorageUnavailable
 from turngate.testing import Call, Gate, Reply
 from turngate.turns import erasure
 
@@ -135,7 +136,7 @@ async def test_workers_finish_an_erasure_that_its_api_process_did_not(deploy, mo
 
 @pytest.mark.parametrize("deleted_before", [False, True])
 async def test_an_erasure_is_not_done_while_the_bucket_is_away_and_spares_later_sessions(
-    app, monkeypatch, logs, deleted_before
+    app, monkeypatch, deleted_before
 ):
     session = await app.client.create_session(user="ada")
     await app.closed(await session.run(["Look", File(b"text", "a.txt")]))
@@ -152,7 +153,6 @@ async def test_an_erasure_is_not_done_while_the_bucket_is_away_and_spares_later_
     await erased(app.client, "ada")
     await later.get()
     assert await app.sql("SELECT FROM artifacts WHERE sweep_time IS NOT NULL") == []
-    logs[:] = [record for record in logs if record.get("during") != "delete objects"]
 
 
 async def test_the_command_erases_and_a_user_who_is_unknown_is_done_at_once(app):

@@ -12,7 +12,8 @@ from botocore.awsrequest import AWSResponse
 from botocore.httpsession import URLLib3Session
 from urllib3 import HTTPResponse
 
-from turngate.artifacts.bucket import Bucket, StorageUnavailable
+from turngate.artifacts.bucket import Bucket
+from turngate.contracts.errors import StorageUnavailable
 from turngate.contracts.settings import Settings
 
 OTHER_STORE = "https://store.invalid"

@@ -59,7 +59,7 @@ class Histories(Scenario):
         # An upload that failed might still land, so its erasure would wait for an hour.
         await self.sql(
             """UPDATE artifacts SET sweep_time = now()
-               WHERE account_id = $1 AND state IN ('reserved', 'abandoned')""",
+               WHERE account_id = $1 AND state <> 'ready' AND sweep_time > now()""",
             self.name,
         )
         return (await self.client.get_erasure(user)).done
