@@ -14,7 +14,7 @@ from .connector import Connector
 from .notifications import Notifications
 from .pool import Connection, Pool
 
-REVISION = "0010"
+REVISION = "0011"
 # A frozen process loses its locks before others give up waiting for them. The timeouts are set
 # in each transaction because a pooler would drop or share a connection's.
 LOCK_TIMEOUT = "10s"

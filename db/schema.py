@@ -156,7 +156,7 @@ sessions = _table(
     *_required(Time, "create_time", "now()"),
     Column("idle_since", Time, server_default=text("now()")),
     *_optional(Time, "delete_time"),
-    ForeignKeyConstraint(["account_id"], ["accounts.id"]),
+    # `account_id` has no foreign key, whose shared locks would let an account's commits deadlock.
     CheckConstraint("active_turn_id IS NOT NULL OR queue = '{}'", "queue_waits_for_a_turn"),
     _index("sessions_of_account", "account_id id", "parent_id IS NULL"),
     _index("sessions_of_workspace", "account_id workspace id", "parent_id IS NULL"),

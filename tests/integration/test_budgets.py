@@ -418,3 +418,11 @@ async def test_a_waiter_that_is_cancelled_lets_those_behind_it_go(deploy):
         await app.waiting(runs[-1], BUDGET, client)
     await runs[0].cancel()
     assert (await runs[1].result()).output == "You said: go"
+
+
+async def test_a_new_session_takes_no_lock_on_its_account(app):
+    """A shared one would let the account's commits deadlock with each other."""
+    async with app.node.database.begin() as connection:
+        await connection.execute("SELECT FROM accounts FOR UPDATE")
+        session = await app.session()
+    assert (await session.get()).id == session.id
