@@ -13,7 +13,7 @@ from ..contracts import pb
 from ..contracts.errors import WrongState
 from ..contracts.history import Entry, UserMessage
 from ..contracts.money import Report
-from ..db.queries import model_calls, sessions
+from ..db.queries import model_calls, schedules, sessions
 from ..db.queries.requests import Result
 from ..db.rows import SessionRow
 from ..rules.imports import context_after
@@ -90,7 +90,7 @@ def hide(session: SessionDraft, idle_for: timedelta | None = None) -> bool:
     # A title's call is not its turn's own, so no cancel has settled it.
     for call in (call for call in open_calls if call.terms.purpose == "title"):
         close_call(draft.turn(call.turn_id), call, "cut", estimate(call, 0))
-    draft.write(sessions.hide_delegates(row.id))
+    draft.write(sessions.hide_delegates(row.id), schedules.delete_of_session(row.id))
     return True
 
 

@@ -18,7 +18,6 @@ _CONTENT = (
     "responses",
     "session_tokens",
     "sandbox_files",
-    "schedules",
 )
 _TREE = "SELECT $1::text UNION SELECT id FROM sessions WHERE root_id = $1 AND parent_id IS NOT NULL"
 

@@ -105,6 +105,10 @@ def delete(schedule_id: str) -> Write:
     return statements.delete(schedules, id=schedule_id)
 
 
+def delete_of_session(session_id: str) -> Write:
+    return statements.delete(schedules, session_id=session_id)
+
+
 async def take_unsent(reader: Reader, lease: timedelta) -> list[Schedule]:
     """Only one process at a time tells Temporal of a schedule, so an old version cannot arrive last."""
     return [_ROW.load(row) for row in await reader.fetch(*_TAKE_UNSENT(lease=lease))]

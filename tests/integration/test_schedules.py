@@ -2,6 +2,7 @@
 
 import asyncio
 from datetime import UTC, datetime, timedelta
+from unittest.mock import AsyncMock
 
 import pytest
 from temporalio.service import RPCError
@@ -11,6 +12,7 @@ from support.deployment import DOLLAR
 from support.waiting import refused, seen, until
 from turngate.activities.schedules import mend
 from turngate.client import pb
+from turngate.contracts.errors import Outage
 from turngate.rules.cron import Cron
 from turngate.server.worker_role import WORKFLOWS
 from turngate.service.firing import fire_due
@@ -208,3 +210,11 @@ async def test_commands_create_trigger_and_list_schedules(app):
     [schedule] = await app.client.list_schedules()
     assert (await app.cli("schedules", "trigger", schedule.id))[1].startswith("started: turn_")
     assert "started: turn_" in (await app.cli("schedules", "list"))[1]
+
+
+async def test_a_sessions_schedule_goes_with_it_even_if_the_purge_is_cut_off(app, monkeypatch):
+    session = await app.session()
+    await app.client.create_schedule("@yearly", "go", session_id=session.id)
+    monkeypatch.setattr("turngate.db.queries.retention.purge", AsyncMock(side_effect=Outage))
+    await session.delete()
+    assert await app.sql("SELECT FROM sessions") and await app.client.list_schedules() == []
