@@ -44,8 +44,8 @@ log = structlog.get_logger()
 
 _MAX_LISTED_TOOLS = 2_000
 # A call that is sent just as the server closes an idle socket has an unknown outcome. Common servers
-# close one after two to five seconds, and httpx's own default is five.
-_SOCKETS = httpx2.Limits(keepalive_expiry=1)
+# close one after two to five seconds, and httpx's own default is five. The two counts are its defaults.
+_SOCKETS = httpx2.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=1)
 _IN_META = ("idempotency_key", "account_id", "session_id", "turn_id", "workspace", "user")
 
 
