@@ -184,7 +184,7 @@ class _Conversation:
             with _naming_files(message):
                 return await session.start(message, user=self._user, if_busy=if_busy)
         except TurngateError as error:
-            advice = "\nNothing was sent. Attach your files again." if message[1:] else ""
+            advice = "\nTo send it again, attach its files again." if message[1:] else ""
             self.printer.remark(f"{error}{advice}", "red")
             return None
 

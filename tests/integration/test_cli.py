@@ -128,6 +128,7 @@ async def test_chat_asks_for_approval_steers_cancels_and_resumes(deploy):
         await expect("broken.png goes with")
         await expect("> ", "look\n")
         await expect("broken.png: not a whole")
+        await expect("attach its files again")
         await expect("> ", f"/attach '{attached}'\n")
         await expect("a table.csv goes with")
         await expect("> ", "\x1b[200~  pasted\rlines\x1b[201~\n")
