@@ -36,15 +36,15 @@ docs: $(INSTALLED)
 	$(BIN)/python scripts/reference.py
 
 installs: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 tests/installs.py
+	$(BIN)/pytest -q tests/installs.py
 
 chaos: $(INSTALLED)
 	$(BIN)/pytest -q -s tests/faults/test_chaos.py --patience 14400 -o faulthandler_timeout=0 \
 		--chaos-seed $(or $(SEED),1) --chaos-turns $(or $(TURNS),2000)
 
 fuzz: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist worksteal --hypothesis-profile long --fuzz-rounds 500 \
-		tests/unit/test_fuzzed_parsers.py tests/integration/test_fuzzed_requests.py
+	$(BIN)/pytest -q -n 2 --dist worksteal --hypothesis-profile long --fuzz-rounds 500 --every-way \
+		tests/unit/test_fuzzed_parsers.py tests/integration/test_fuzzed_requests.py tests/faults/test_every_commit.py
 
 bench: $(INSTALLED)
 	$(BIN)/python bench/run.py $(ONLY)

@@ -3,8 +3,6 @@
 import subprocess
 import sys
 
-import pytest
-
 from support.deployment import clean_environ
 from support.packaging import ROOT, build_wheel, copy_of_the_source
 from turngate.devstack.processes import Process
@@ -27,8 +25,15 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [build_wheel, git_url])
-def test_it_runs_a_turn_outside_the_checkout(tmp_path, package):
+def files_in(package):
+    return {
+        path.relative_to(package): path.read_bytes()
+        for path in package.rglob("*")
+        if path.is_file()
+    }
+
+
+def test_the_wheel_runs_a_turn_outside_the_checkout_and_a_git_url_installs_the_same(tmp_path):
     programs, ready = tmp_path / "venv" / "bin", tmp_path / ".turngate" / "env"
     env = {name: value for name, value in clean_environ().items() if name != "PYTHONPATH"}
 
@@ -36,8 +41,13 @@ def test_it_runs_a_turn_outside_the_checkout(tmp_path, package):
         return subprocess.check_output(command, env=env | more, cwd=tmp_path, text=True)
 
     run(sys.executable, "-m", "venv", "venv")
-    what = package(copy_of_the_source(tmp_path))
-    run(programs / "pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", what)
+    source = copy_of_the_source(tmp_path)
+    url, wheel = git_url(source), build_wheel(source)
+    install = [programs / "pip", "install", "--no-compile"]
+    run(*install, "-c", ROOT / "constraints.txt", wheel)
+    run(*install, "--no-deps", "--target", "from_git", url)
+    [package] = tmp_path.glob("venv/lib/*/site-packages/turngate")
+    assert files_in(tmp_path / "from_git" / "turngate") == files_in(package)
     run(programs / "python", "-c", IMPORT_ALL)
     with Simulator("Installed") as simulator:
         (tmp_path / "my.toml").write_text(simulator.config())

@@ -37,6 +37,12 @@ FEATURES = [
     *("compaction_summary", "Helped.", "Done", "Also this.", "shipped", "said at"),
     *('media_type: "image/png"', 'media_type: "text/plain'),
 ]
+# When a transaction fails, and which attempt goes on.
+WAYS = [
+    ("before", "the next attempt"),
+    ("after", "the next attempt"),
+    ("after", "the same attempt"),
+]
 
 
 def order_status() -> str:
@@ -167,11 +173,10 @@ async def story(app, saboteur, number, victim=None):
     return re.sub(r"_[0-9a-f]{28}", "", str(history)), len(records)
 
 
-@pytest.mark.parametrize(
-    ("when", "survivor"),
-    [("before", "the next attempt"), ("after", "the next attempt"), ("after", "the same attempt")],
-)
-async def test_a_failure_at_any_commit_gives_the_same_history(deploy, monkeypatch, when, survivor):
+@pytest.mark.parametrize(("when", "survivor"), WAYS)
+async def test_a_failure_at_any_commit_gives_the_same_history(
+    deploy, monkeypatch, request, when, survivor
+):
     idempotent = {
         name: {"idempotent": True} for name in ("screenshot", "long_output", "explode", "lookup")
     }
@@ -193,6 +198,11 @@ async def test_a_failure_at_any_commit_gives_the_same_history(deploy, monkeypatc
     }
     [sites] = [sites for root, sites in saboteur.commits.items() if root]
     plans = [(site, n + 1) for site, count in sites.items() for n in range(count)]
+    assert len(plans) > 45
+    if not request.config.getoption("every_way"):
+        # Each site still fails in every way, and each transaction in one.
+        share = WAYS.index((when, survivor))
+        plans = [(site, n) for site, n in plans if n == 1 or n % len(WAYS) == share]
     for start in range(0, len(plans), 8):
         batch = enumerate(plans[start : start + 8], start + 1)
         for other, other_calls in await asyncio.gather(*(story(app, saboteur, *p) for p in batch)):
@@ -200,7 +210,7 @@ async def test_a_failure_at_any_commit_gives_the_same_history(deploy, monkeypatc
             assert other_calls - calls in (0, survivor == "the next attempt")
     # An attempt that a repeated wake added to the first run may be missing from the others.
     struck = Counter(site for site, _ in saboteur.victims.values())
-    assert struck.keys() == sites.keys() and struck.total() > 45
+    assert struck.keys() == sites.keys() and struck.total() > 0.8 * len(plans)
     assert sum(site[0] == "delegate" for site in struck) == 3
 
 

@@ -114,7 +114,7 @@ async def test_only_the_item_that_a_provider_keeps_rejecting_is_withheld_with_an
 
 async def overflowing_session(deploy, fault):
     """One that can go on only with a summary, and how many facts it has been told."""
-    app = await deploy(models=SMALL)
+    app = await deploy(models=SMALL, turns={"retry_base_seconds": 0.0001})
     app.sim.respond = lambda r: Fault(fault, retry_after=0) if is_summary(r) else "Noted."
     app.sim.context_window = 3000
     session = await app.session()

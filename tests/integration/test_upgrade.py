@@ -37,6 +37,11 @@ HELPER = pb.SubAgent(
 )
 
 
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    return install_release(tmp_path_factory.mktemp("release"))
+
+
 @pytest.fixture
 async def site(stack, tmp_path):
     site = Site(stack, tmp_path)
@@ -46,8 +51,7 @@ async def site(stack, tmp_path):
         await site.close()
 
 
-async def test_what_the_release_stored_and_began_survives_an_upgrade(site, tmp_path):
-    release = await asyncio.to_thread(install_release, tmp_path)
+async def test_what_the_release_stored_and_began_survives_an_upgrade(site, release, tmp_path):
     released_api = ReleasedApi(release, tmp_path)
     cases = [case(site) for case in CASES]
 
@@ -82,8 +86,7 @@ async def test_what_the_release_stored_and_began_survives_an_upgrade(site, tmp_p
     await site.command(CHECKOUT, "audit")
 
 
-async def test_an_upgrade_under_load_loses_nothing(site, tmp_path):
-    release = await asyncio.to_thread(install_release, tmp_path)
+async def test_an_upgrade_under_load_loses_nothing(site, release):
     site.configure(tools={"effect": {"function": "support.tools:effect"}})
     addresses = [site.env["TURNGATE_LISTEN"], f"127.0.0.1:{free_port()}"]
     places = [("api", {"TURNGATE_LISTEN": address}) for address in addresses] + [("worker", {})] * 2
@@ -108,8 +111,7 @@ async def test_an_upgrade_under_load_loses_nothing(site, tmp_path):
     await site.command(CHECKOUT, "audit")
 
 
-async def test_the_releases_api_serves_what_a_new_worker_streams(site, tmp_path):
-    release = await asyncio.to_thread(install_release, tmp_path)
+async def test_the_releases_api_serves_what_a_new_worker_streams(site, release):
     await site.command(CHECKOUT, "migrate")
     await asyncio.gather(site.serve(release, "api"), site.serve(CHECKOUT, "worker"))
     site.client = await site.new_account("acme", DOLLAR)

@@ -7,7 +7,6 @@ import os
 import re
 import secrets
 import signal
-import sys
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -28,7 +27,7 @@ from turngate.server.serving import running
 from turngate.testing import Simulator
 from turngate.turns.writer import decide_locked
 
-from .forking import Forked
+from .forking import Forked, run_forked
 from .waiting import until
 
 TESTS = Path(__file__).parent.parent
@@ -318,20 +317,8 @@ class Deployment:
 
     async def cli(self, *arguments, stdin=b"", **env):
         """The exit status, standard output and standard error of a command."""
-        pipe = asyncio.subprocess.PIPE
-        child = await asyncio.create_subprocess_exec(
-            sys.executable,
-            "-m",
-            "turngate",
-            *arguments,
-            stdin=pipe,
-            stdout=pipe,
-            stderr=pipe,
-            env=self.environ(**env),
-            cwd=self.folder,
-        )
-        out, err = await child.communicate(stdin)
-        return child.returncode, out.decode(), err.decode()
+        command = ["turngate", *map(str, arguments)]
+        return await run_forked(command, self.environ(**env), self.folder, stdin)
 
     async def stop_processes(self):
         await asyncio.gather(*(self.kill(process) for process in self.processes))

@@ -3,12 +3,13 @@
 import asyncio
 import sys
 
-from turngate.devstack.processes import Process
 from turngate.devstack.stack import answers, free_port
 
 from .deployment import TESTS, clean_environ
+from .forking import Forked
 
-COMMAND = [sys.executable, "-m", "support.mcp_server"]
+MODULE = "support.mcp_server"
+COMMAND = [sys.executable, "-m", MODULE]
 
 
 def stdio_server(**settings):
@@ -18,12 +19,12 @@ def stdio_server(**settings):
 async def http_server(app, **settings):
     """Starts one, which stops with the deployment."""
     port = free_port()
-    process = Process(
+    process = Forked(
         "MCP server",
-        [*COMMAND, str(port)],
+        [MODULE, str(port)],
         app.folder / "mcp.log",
         lambda: answers(port, "/", (404,)),
-        env=clean_environ() | {"PYTHONPATH": str(TESTS)},
+        env=clean_environ(),
         options={"cwd": app.folder},
     )
     app.processes.append(process)
