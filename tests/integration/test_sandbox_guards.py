@@ -190,6 +190,26 @@ async def test_a_command_finds_the_operators_packages(stack, tmp_path):
     assert await output_in(stack, tmp_path, command) == "127\n"
 
 
+async def test_packages_under_tmp_are_found_and_nothing_beside_them(stack, tmp_path, monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as cache:
+        Path(cache).chmod(0o755)
+        (programs := Path(cache, "packages", "bin")).mkdir(parents=True)
+        (programs / "greet").write_text("#!/bin/sh\necho hello\n")
+        (programs / "greet").chmod(0o755)
+        Path(cache, "private").touch()
+        monkeypatch.setattr("turngate.tools.sandbox.system.programs", lambda specs: programs)
+        said = await output_in(stack, tmp_path, f"greet; ls {cache}", packages=["greet"])
+    assert said == "hello\npackages\n"
+
+
+@pytest.mark.parametrize("place", ["/work", "/dev/shm"])
+async def test_packages_that_a_sandbox_would_hide_are_refused(stack, tmp_path, monkeypatch, place):
+    programs = Path(place, "cache", "packages", "bin")
+    monkeypatch.setattr("turngate.tools.sandbox.system.programs", lambda specs: programs)
+    with pytest.raises(SetupError, match="set TURNGATE_CACHE_DIR"):
+        await output_in(stack, tmp_path, "true", packages=["greet"])
+
+
 async def test_a_sandbox_that_cannot_isolate_is_refused_with_the_reason(stack, readable_folder):
     with pytest.raises(SetupError, match=r"no command can run .*sh.*must be able to read"):
         await output_in(stack, readable_folder, "true", root=".")

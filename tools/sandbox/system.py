@@ -7,7 +7,7 @@ from pathlib import Path
 from ...contracts.config import SandboxConfig
 from ...contracts.errors import SetupError
 from ...isolation.programs import programs
-from .keeper.wire import FOLDER, GROUPS, HOME, HOSTS, SCRATCH, SCRIPT, USERS
+from .keeper.wire import BASE, FOLDER, GROUPS, HOME, HOSTS, SCRATCH, SCRIPT, USERS
 
 # Programs and their data. Applications are often put in /usr/src or /usr/local/etc, which are left out.
 _PARTS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")
@@ -34,11 +34,6 @@ def arguments(name: str, config: SandboxConfig, config_folder: Path) -> list[str
     if any(config_folder.is_relative_to(root / path) for path in shown):
         hidden = str("/" / config_folder.relative_to(root))
         words += ["--tmpfs", hidden, "--remount-ro", hidden]
-    path = _PATH
-    if config.packages:
-        packages = programs(config.packages)
-        words += ["--ro-bind", str(packages.parent), str(packages.parent)]
-        path = f"{packages}:{path}"
     if config.network:
         words += [
             "--share-net",
@@ -47,7 +42,19 @@ def arguments(name: str, config: SandboxConfig, config_folder: Path) -> list[str
     else:
         words += ["--ro-bind", HOSTS, "/etc/hosts"]
     words += ["--proc", "/proc", "--dev", "/dev", "--bind", f"{SCRATCH}/shm", "/dev/shm"]
-    words += ["--bind", f"{SCRATCH}/tmp", "/tmp", "--bind", FOLDER, HOME, "--chdir", HOME]
+    words += ["--bind", f"{SCRATCH}/tmp", "/tmp"]
+    path = _PATH
+    if config.packages:
+        packages = programs(config.packages)
+        if any(packages.is_relative_to(place) for place in (HOME, BASE)):
+            raise SetupError(
+                f"sandboxes.{name}.packages: a sandbox has its own {HOME} and {BASE}, "
+                "so set TURNGATE_CACHE_DIR to a folder outside them"
+            )
+        # This follows the mount of /tmp, which would hide packages that are there.
+        words += ["--ro-bind", str(packages.parent), str(packages.parent)]
+        path = f"{packages}:{path}"
+    words += ["--bind", FOLDER, HOME, "--chdir", HOME]
     for source, place in ((SCRIPT, _COMMAND), (USERS, "/etc/passwd"), (GROUPS, "/etc/group")):
         words += ["--ro-bind", source, place]
     usual = {"PATH": path, "HOME": HOME, "LANG": "C.UTF-8", "XDG_CACHE_HOME": "/tmp/cache"}
