@@ -43,8 +43,9 @@ chaos: $(INSTALLED)
 		--chaos-seed $(or $(SEED),1) --chaos-turns $(or $(TURNS),2000)
 
 fuzz: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist worksteal --hypothesis-profile long --fuzz-rounds 500 --every-way \
-		tests/unit/test_fuzzed_parsers.py tests/integration/test_fuzzed_requests.py tests/faults/test_every_commit.py
+	$(BIN)/pytest -q -n 2 --dist worksteal --hypothesis-profile long --fuzz-rounds 500 --thorough \
+		tests/unit/test_fuzzed_parsers.py tests/integration/test_fuzzed_requests.py \
+		tests/faults/test_every_commit.py tests/integration/test_steering.py
 
 bench: $(INSTALLED)
 	$(BIN)/python bench/run.py $(ONLY)

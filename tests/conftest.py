@@ -49,7 +49,7 @@ def pytest_addoption(parser):
     parser.addoption("--chaos-seed", type=int, default=1)
     parser.addoption("--chaos-turns", type=int, default=100)
     parser.addoption("--fuzz-rounds", type=int, default=20, help="Requests of each kind.")
-    parser.addoption("--every-way", action="store_true", help="Fail each commit in all three ways.")
+    parser.addoption("--thorough", action="store_true", help="Run the longest tests in full.")
     parser.addoption("--record-histories", action="store_true", help="Add missing replay files.")
 
 

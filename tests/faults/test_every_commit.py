@@ -199,7 +199,7 @@ async def test_a_failure_at_any_commit_gives_the_same_history(
     [sites] = [sites for root, sites in saboteur.commits.items() if root]
     plans = [(site, n + 1) for site, count in sites.items() for n in range(count)]
     assert len(plans) > 45
-    if not request.config.getoption("every_way"):
+    if not request.config.getoption("thorough"):
         # Each site still fails in every way, and each transaction in one.
         share = WAYS.index((when, survivor))
         plans = [(site, n) for site, n in plans if n == 1 or n % len(WAYS) == share]

@@ -138,12 +138,13 @@ async def test_wait_for_input_ends_the_turn_with_its_latest_message(tenant):
     assert (await tenant.client.session(turn.session_id).run("large")).output == "You said: large"
 
 
-async def test_a_thousand_inputs_around_turn_ends_are_each_answered_exactly_once(app):
+async def test_many_inputs_around_turn_ends_are_each_answered_exactly_once(app, pytestconfig):
+    per_session = 100 if pytestconfig.getoption("thorough") else 30
     app.sim.respond = lambda request: Reply("a b", delay=0.002)
 
     async def fire(number):
         chance, session, sent = random.Random(number), await app.session(), []
-        while len(sent) < 100:
+        while len(sent) < per_session:
             run = await session.start(
                 f"input {len(sent)}", **chance.choice([STEER, STEER, STEER, NOW, LATER])
             )
