@@ -31,7 +31,10 @@ CLIENT_VARIABLES = [
     ("`TURNGATE_CLIENT_CA_FILE`", "TLS with this CA."),
     ("`TURNGATE_CLIENT_CERT_FILE`, `TURNGATE_CLIENT_KEY_FILE`", "For mTLS."),
     ("`TURNGATE_TEMPORAL_UI`", "The Temporal UI's address, for the links that commands print."),
-    ("`TURNGATE_CACHE_DIR`", "Where the embedded stack is installed."),
+    (
+        "`TURNGATE_CACHE_DIR`",
+        "Where the embedded stack and sandboxes' packages are installed.",
+    ),
 ]
 
 

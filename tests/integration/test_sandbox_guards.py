@@ -204,8 +204,8 @@ async def test_packages_under_tmp_are_found_and_nothing_beside_them(stack, tmp_p
 
 @pytest.mark.parametrize("place", ["/work", "/dev/shm"])
 async def test_packages_that_a_sandbox_would_hide_are_refused(stack, tmp_path, monkeypatch, place):
-    programs = Path(place, "cache", "packages", "bin")
-    monkeypatch.setattr("turngate.tools.sandbox.system.programs", lambda specs: programs)
+    monkeypatch.setenv("TURNGATE_CACHE_DIR", f"{place}/cache")
+    monkeypatch.setattr("turngate.tools.sandbox.system.programs", lambda _: pytest.fail("fetched"))
     with pytest.raises(SetupError, match="set TURNGATE_CACHE_DIR"):
         await output_in(stack, tmp_path, "true", packages=["greet"])
 

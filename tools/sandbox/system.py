@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...contracts.config import SandboxConfig
 from ...contracts.errors import SetupError
-from ...isolation.programs import programs
+from ...isolation.programs import cache_dir, programs
 from .keeper.wire import BASE, FOLDER, GROUPS, HOME, HOSTS, SCRATCH, SCRIPT, USERS
 
 # Programs and their data. Applications are often put in /usr/src or /usr/local/etc, which are left out.
@@ -45,12 +45,12 @@ def arguments(name: str, config: SandboxConfig, config_folder: Path) -> list[str
     words += ["--bind", f"{SCRATCH}/tmp", "/tmp"]
     path = _PATH
     if config.packages:
-        packages = programs(config.packages)
-        if any(packages.is_relative_to(place) for place in (HOME, BASE)):
+        if any(cache_dir().is_relative_to(place) for place in (HOME, BASE)):
             raise SetupError(
                 f"sandboxes.{name}.packages: a sandbox has its own {HOME} and {BASE}, "
                 "so set TURNGATE_CACHE_DIR to a folder outside them"
             )
+        packages = programs(config.packages)
         # This follows the mount of /tmp, which would hide packages that are there.
         words += ["--ro-bind", str(packages.parent), str(packages.parent)]
         path = f"{packages}:{path}"
