@@ -4,9 +4,6 @@ import gc
 import inspect
 import os
 import re
-import secrets
-import signal
-from contextlib import asynccontextmanager
 
 import pytest
 import structlog
@@ -14,12 +11,10 @@ import uvloop
 from hypothesis import HealthCheck, settings
 
 from support.calendar_server import serving_calendar
-from support.deployment import CRASH, Deployment, clean_environ, execute, with_database
+from support.deployment import CRASH, Deployment, execute
 from support.forward_proxy import ForwardProxy
+from support.stack import prepared_stack
 from turngate.contracts.proxies import loopback_exemption
-from turngate.contracts.settings import Settings
-from turngate.devstack.stack import Stack
-from turngate.server.migration import prepare
 
 settings.register_profile(
     "seeded",
@@ -67,28 +62,6 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if inspect.iscoroutinefunction(item.obj):
             item.obj = bounded(item.obj)
-
-
-@asynccontextmanager
-async def prepared_stack(folder, environ):
-    """Real Postgres, Temporal and S3, with a migrated database for each test to copy."""
-    with Stack(folder, environ) as stack, pytest.MonkeyPatch.context() as patch:
-        env = await asyncio.to_thread(stack.start)
-        for name in set(os.environ) - set(clean_environ()):
-            patch.delenv(name)
-        if stack.postgres:
-            patch.setenv("PGSSLMODE", "disable")
-        stack.template = f"template_{secrets.token_hex(6)}"
-        server_url = env["TURNGATE_DATABASE_URL"]
-        await execute(server_url, f"CREATE DATABASE {stack.template}")
-        template_url = with_database(server_url, stack.template)
-        settings = Settings.from_env(env, database_url=template_url, temporal_task_queue="tests")
-        await prepare(settings, create_bucket=True)
-        yield stack
-        await execute(server_url, f"DROP DATABASE {stack.template}")
-        if stack.s3:
-            # It can take ten seconds to stop, and nothing in it is wanted.
-            stack.s3.stop(signal.SIGKILL)
 
 
 @pytest.fixture(scope="session")

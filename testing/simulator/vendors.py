@@ -3,8 +3,10 @@
 None of this shares code with `providers`, so that a mistake there is not repeated here.
 """
 
+import json
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 
 from jsonschema import Draft202012Validator, SchemaError
@@ -69,8 +71,14 @@ def _subschemas(schema: object) -> Iterator[Json]:
 
 
 def _is_current_draft(schema: Json) -> bool:
+    return _fits_metaschema(json.dumps(schema))
+
+
+# The check is slow, and each request of a session repeats its tools.
+@lru_cache(256)
+def _fits_metaschema(text: str) -> bool:
     try:
-        Draft202012Validator.check_schema(schema)
+        Draft202012Validator.check_schema(json.loads(text))
     except SchemaError:
         return False
     return True

@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import signal
+import subprocess
 import sys
 import tomllib
 
@@ -58,8 +59,11 @@ async def test_run_says_when_no_worker_is_up_and_sends_its_files_once_one_is(dep
 
 
 async def test_chat_takes_piped_lines_and_the_version_is_the_projects(app):
-    status, answers, _ = await app.cli("chat", stdin=b"one\n\ntwo")
-    assert (status, answers) == (0, "You said: one\nYou said: two\n")
+    command = [sys.executable, "-m", "turngate", "chat"]
+    answers = await asyncio.to_thread(
+        subprocess.check_output, command, input=b"one\n\ntwo", env=app.environ(), cwd=app.folder
+    )
+    assert answers == b"You said: one\nYou said: two\n"
     project = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]
     assert await app.cli("--version") == (0, f"turngate {project['version']}\n", "")
 

@@ -1,13 +1,12 @@
 """History is left out only when nothing else can work, and never in silence."""
 
 import re
-from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 
 from support.deployment import model
-from turngate.rules import compaction, retries
+from turngate.rules import compaction
 from turngate.testing import Fault, Reply, Tokens
 
 SMALL = {"sim": {"context_window": 3000, "max_output_tokens": 400}, "cheap": model()}
@@ -113,13 +112,6 @@ async def test_only_the_item_that_a_provider_keeps_rejecting_is_withheld_with_an
     assert (list(withheld.positions), withheld.reason) == ([5], "rejected")
 
 
-@pytest.fixture
-def few_retries(monkeypatch):
-    """Each is an attempt of its own, and an outage uses up all that a turn has."""
-    for kind, policy in retries.POLICIES.items():
-        monkeypatch.setitem(retries.POLICIES, kind, replace(policy, retries=min(policy.retries, 3)))
-
-
 async def overflowing_session(deploy, fault):
     """One that can go on only with a summary, and how many facts it has been told."""
     app = await deploy(models=SMALL, turns={"retry_base_seconds": 0.0001})
@@ -134,7 +126,7 @@ async def overflowing_session(deploy, fault):
 
 @pytest.mark.parametrize("fault", ["server_error", "overloaded", "rate_limit"])
 async def test_an_outage_fails_turns_and_loses_no_history_however_often_they_are_retried(
-    deploy, few_retries, fault
+    deploy, fault
 ):
     app, session, told = await overflowing_session(deploy, fault)
     for _ in range(4):
@@ -145,9 +137,7 @@ async def test_an_outage_fails_turns_and_loses_no_history_however_often_they_are
 
 
 @pytest.mark.parametrize("fault", ["invalid", "server_error"])
-async def test_a_session_whose_summary_always_fails_goes_on_in_the_end(
-    deploy, few_retries, monkeypatch, fault
-):
+async def test_a_session_whose_summary_always_fails_goes_on_in_the_end(deploy, monkeypatch, fault):
     if fault == "server_error":
         monkeypatch.setattr(compaction, "_LONGEST_OUTAGE", timedelta(0))
     app, session, _ = await overflowing_session(deploy, fault)

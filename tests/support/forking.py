@@ -1,6 +1,7 @@
 """Processes forked from one that has done the imports, which take longer than most tests."""
 
 import asyncio
+import atexit
 import multiprocessing
 import os
 import runpy
@@ -34,7 +35,11 @@ def _run(command, env, folder, stdin, stdout, stderr):
     sys.stdin = os.fdopen(0)
     threading.Thread(target=_end_with_the_tests, daemon=True).start()
     sys.argv = list(command)
-    runpy.run_module(command[0], run_name="__main__")
+    try:
+        runpy.run_module(command[0], run_name="__main__")
+    finally:
+        # A forked process would end without them.
+        atexit._run_exitfuncs()
 
 
 def _end_with_the_tests():
