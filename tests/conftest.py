@@ -11,7 +11,7 @@ import uvloop
 from hypothesis import HealthCheck, settings
 
 from support.calendar_server import serving_calendar
-from support.deployment import CRASH, Deployment, execute
+from support.deployment import CRASH, Deployment
 from support.forward_proxy import ForwardProxy
 from support.stack import prepared_stack
 from turngate.contracts.proxies import loopback_exemption
@@ -67,10 +67,6 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 async def stack(tmp_path_factory):
     async with prepared_stack(tmp_path_factory.mktemp("stack"), dict(os.environ)) as stack:
-        if stack.postgres:
-            # No test crashes this one, and each copies and drops a database.
-            for statement in ("ALTER SYSTEM SET fsync = off", "SELECT pg_reload_conf()"):
-                await execute(stack.env["TURNGATE_DATABASE_URL"], statement)
         yield stack
 
 

@@ -60,9 +60,8 @@ async def test_run_says_when_no_worker_is_up_and_sends_its_files_once_one_is(dep
 
 async def test_chat_takes_piped_lines_and_the_version_is_the_projects(app):
     command = [sys.executable, "-m", "turngate", "chat"]
-    answers = await asyncio.to_thread(
-        subprocess.check_output, command, input=b"one\n\ntwo", env=app.environ(), cwd=app.folder
-    )
+    options = {"input": b"one\n\ntwo", "env": app.environ(), "cwd": app.folder, "timeout": 180}
+    answers = await asyncio.to_thread(subprocess.check_output, command, **options)
     assert answers == b"You said: one\nYou said: two\n"
     project = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]
     assert await app.cli("--version") == (0, f"turngate {project['version']}\n", "")

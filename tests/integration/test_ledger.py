@@ -156,14 +156,14 @@ async def test_a_refused_event_is_parked_visibly_and_a_replay_sends_it_again(dep
     await app.grant(2)
     await app.grant(3)
     first, parked, last = await app.billing()
-    await until(lambda: len(receiver.accepted) == 2)
+    # Until the cursor is stored, a replay would repeat the first event too.
+    await until(lambda: app.sql("SELECT FROM sinks WHERE position = 3"))
     _, listing, _ = await app.cli("sinks", "list")
     assert "1 parked" in listing and f"{parked.id}: 422" in listing
     receiver.status = lambda event: 204
-    assert (await app.cli("sinks", "replay", "books", "--since", parked.time.ToJsonString()))[
-        0
-    ] == 0
-    await until(lambda: len(receiver.accepted) == 4)
+    status, _, _ = await app.cli("sinks", "replay", "books", "--since", parked.time.ToJsonString())
+    assert status == 0
+    await until(lambda: len(receiver.accepted) >= 4)
     assert [event["id"] for event in receiver.accepted] == [first.id, last.id, parked.id, last.id]
     assert (await app.as_admin("ListSinks")).sinks[0].parked_count == 0
 

@@ -23,10 +23,16 @@ FIRST_USER_OID = 16384
 
 
 class ThriftyStack(Stack):
+    """Nothing is synced to disk: tests crash processes, and only a machine's crash would lose it."""
+
+    def _postgres(self, password):
+        process = super()._postgres(password)
+        process.command = [*process.command, "--fsync=off"]
+        return process
+
     def _temporal(self):
         process = super()._temporal()
         process.env |= ONE_THREAD
-        # Only a crash of the machine would lose what is not synced.
         process.command = [
             str(word).replace("synchronous=FULL", "synchronous=OFF") for word in process.command
         ]
