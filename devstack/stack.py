@@ -54,14 +54,15 @@ _SERVICE_VARIABLES = [
 ]
 
 
-def free_port(usual: int | None = None) -> int:
-    """Others are drawn from below the range that the kernel gives to outgoing connections.
+def free_port(*preferred: int) -> int:
+    """The first of these that is free, or else one below the range of outgoing connections.
 
     Its server binds it only later. So that no stack takes it meanwhile, in this process or another,
     the UDP port of that number is held as a claim.
     """
+    candidates = iter(preferred)
     while True:
-        port, usual = usual or _chance.randrange(10_000, 32_000), None
+        port = next(candidates, None) or _chance.randrange(10_000, 32_000)
         with suppress(OSError), socket.create_server((HOST, port)):
             with socket.socket(type=socket.SOCK_DGRAM) as claim:
                 claim.bind((HOST, port))
@@ -102,7 +103,9 @@ def answers(port: int, path: str, statuses: tuple[int, ...] = (200,)) -> bool:
 class Stack:
     """A service whose `TURNGATE_*` address is in `environ` is used instead of started."""
 
-    def __init__(self, folder: Path, environ: Mapping[str, str] = os.environ) -> None:
+    def __init__(
+        self, folder: Path, environ: Mapping[str, str] = os.environ, *, usual_ports: bool = False
+    ) -> None:
         self.folder = folder.resolve()
         self.postgres: Process | None = None
         self.temporal: Process | None = None
@@ -110,7 +113,7 @@ class Stack:
         self.env: dict[str, str] = {}
         self._given = {k: v for k, v in environ.items() if k.startswith("TURNGATE_") and v}
         self._cleanup = ExitStack()
-        self._usual_ports = False
+        self._usual_ports = usual_ports
 
     def __enter__(self) -> Self:
         try:
@@ -131,9 +134,8 @@ class Stack:
     def processes(self) -> list[Process]:
         return [process for process in (self.postgres, self.temporal, self.s3) if process]
 
-    def start(self, *, usual_ports: bool = False) -> dict[str, str]:
+    def start(self) -> dict[str, str]:
         """Returns the variables that reach the services."""
-        self._usual_ports = usual_ports
         kept = read_env(self.folder / "secret") or {"SECRET": secrets.token_hex(16)}
         write_env(self.folder / "secret", kept)
         if "TURNGATE_S3_ENDPOINT" not in self._given:
@@ -160,11 +162,17 @@ class Stack:
         names = (names[0] for names in _SERVICE_VARIABLES)
         return " ".join(self.env[name] for name in names if name not in self._given)
 
-    def _port(self, usual: int | None = None) -> int:
-        return free_port(usual if self._usual_ports else None)
+    def port(self, usual: int) -> int:
+        """It stays the same across restarts if it can, since shells have read it from `env`."""
+        if not self._usual_ports:
+            return free_port()
+        kept, name = read_env(self.folder / "ports"), f"PORT_{usual}"
+        port = free_port(int(kept.get(name, usual)), usual)
+        write_env(self.folder / "ports", kept | {name: str(port)})
+        return port
 
     def _postgres(self, password: str) -> Process:
-        tools, port = programs(), self._port(5432)
+        tools, port = programs(), self.port(5432)
         runner: list[str] = []
         options: dict[str, Any] = {}
         home = self.folder / "postgres"
@@ -246,7 +254,7 @@ class Stack:
         )
 
     def _temporal(self) -> Process:
-        port, ui_port, http_port = self._port(7233), self._port(8233), self._port()
+        port, ui_port, http_port = self.port(7233), self.port(8233), free_port()
         flags = [
             f"--ip={HOST}",
             f"--port={port}",
@@ -271,10 +279,10 @@ class Stack:
 
     def _s3(self, secret: str) -> Process:
         (data := self.folder / "s3").mkdir(exist_ok=True)
-        port = self._port(8333)
-        ports = {"s3.port": port, "s3.port.grpc": self._port()}
+        port = self.port(8333)
+        ports = {"s3.port": port, "s3.port.grpc": free_port()}
         for part in ("master", "volume", "filer"):
-            ports |= {f"{part}.port": self._port(), f"{part}.port.grpc": self._port()}
+            ports |= {f"{part}.port": free_port(), f"{part}.port.grpc": free_port()}
         flags = [
             f"-dir={data}",
             f"-ip={HOST}",

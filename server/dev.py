@@ -16,7 +16,7 @@ from ..contracts.models import ProviderFailure
 from ..contracts.proxies import loopback_exemption
 from ..contracts.settings import Settings, load_settings
 from ..db.queries import accounts, api_keys
-from ..devstack.stack import EMBEDDED, Stack, embedded_variables, free_port, read_env, write_env
+from ..devstack.stack import EMBEDDED, Stack, embedded_variables, read_env, write_env
 from ..process.node import Node
 from ..providers.catalog import Catalog
 from ..providers.keys import KeyRing
@@ -49,10 +49,10 @@ def run_everything(path: Path | None, data_dir: Path, with_worker: bool) -> None
     )
     # Until the node takes the signal over, it unwinds the stack that is starting.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with Stack(data_dir) as stack:
+    with Stack(data_dir, usual_ports=True) as stack:
         (data_dir / "env").unlink(missing_ok=True)
         kept = read_env(data_dir / "keys")
-        env = stack.start(usual_ports=True) | {EMBEDDED: stack.embedded_addresses}
+        env = stack.start() | {EMBEDDED: stack.embedded_addresses}
         admin_key = kept.get("TURNGATE_ADMIN_KEY") or f"tg_admin_{secrets.token_urlsafe(24)}"
         env["TURNGATE_ADMIN_KEY"] = given.require("admin_key") if given.admin_key else admin_key
         secret_keys = kept.get("TURNGATE_SECRET_KEYS") or secrets.token_hex(32)
@@ -64,9 +64,9 @@ def run_everything(path: Path | None, data_dir: Path, with_worker: bool) -> None
         if path:
             env["TURNGATE_CONFIG"] = str(path.resolve())
         listen = (
-            given.listen if "listen" in given.model_fields_set else f"127.0.0.1:{free_port(7470)}"
+            given.listen if "listen" in given.model_fields_set else f"127.0.0.1:{stack.port(7470)}"
         )
-        http_listen = given.http_listen or f"127.0.0.1:{free_port(7480)}"
+        http_listen = given.http_listen or f"127.0.0.1:{stack.port(7480)}"
         settings = Settings.from_env(env, listen=listen, http_listen=http_listen)
 
         async def announce(node: Node) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -83,3 +84,18 @@ def test_stacks_that_start_together_do_not_choose_the_same_port():
     ours = free_port()
     theirs = f"from turngate.devstack.stack import free_port; print(free_port({ours}))"
     assert int(subprocess.check_output([sys.executable, "-c", theirs])) != ours
+
+
+def test_the_port_that_stands_in_for_a_taken_one_is_kept_for_as_long_as_it_is_free(tmp_path):
+    def port_at_a_start():
+        program = (
+            "import pathlib, sys; from turngate.devstack.stack import Stack;"
+            f"print(Stack(pathlib.Path(sys.argv[1]), usual_ports=True).port({usual}))"
+        )
+        return int(subprocess.check_output([sys.executable, "-c", program, tmp_path]))
+
+    usual = free_port()
+    chosen = port_at_a_start()
+    assert port_at_a_start() == chosen != usual
+    with socket.create_server(("127.0.0.1", chosen)):
+        assert port_at_a_start() not in (chosen, usual)
