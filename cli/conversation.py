@@ -24,6 +24,8 @@ from .terminal import Printer
 _PATIENCE_SECONDS = 60
 _QUIET_SECONDS = 2
 _NO_WORKER = "No worker is running, so the turn waits. Start one with `turngate worker`."
+_NO_ANSWER = f"Turngate does not answer. Trying for {_PATIENCE_SECONDS} seconds."
+_HINT = "/attach FILE adds a file, Alt-Enter starts a new line, and Ctrl-D leaves."
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,16 @@ class _Conversation:
             if not self._is_quiet:
                 self.printer.show(update)
 
+    @contextmanager
+    def _explaining_delay(self) -> Iterator[None]:
+        """The client repeats a call in silence while the API is away."""
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(_QUIET_SECONDS, self.printer.remark, _NO_ANSWER, "yellow")
+        try:
+            yield
+        finally:
+            timer.cancel()
+
     async def _explain_silence(self, turn_id: str) -> None:
         was_told = False
         while True:
@@ -115,8 +127,8 @@ class _Conversation:
             await asyncio.sleep(_QUIET_SECONDS)
             if self._has_news:
                 continue
-            # The stream reports whatever is wrong with the API itself.
-            with suppress(TurngateError):
+            # The stream raises whatever is wrong with the API itself.
+            with suppress(TurngateError), self._explaining_delay():
                 request = pb.GetTurnRequest(turn_id=turn_id)
                 found = await self._client.call(self._client.turns.GetTurn, request)
                 if found.has_no_worker and not was_told:
@@ -137,7 +149,8 @@ class _Conversation:
                 turn = run.turn
             else:
                 showing.cancel()
-                turn = await run.cancel("interrupted in the terminal")
+                with self._explaining_delay():
+                    turn = await run.cancel("interrupted in the terminal")
         finally:
             interrupted.cancel()
             explaining.cancel()
@@ -154,7 +167,7 @@ class _Conversation:
         async def steer() -> None:
             nonlocal is_steered
             keyboard = self.keyboard
-            while keyboard.is_terminal and (typed := await keyboard.read_pasted()) is not None:
+            while keyboard.is_terminal and (typed := await keyboard.read()) is not None:
                 if message := self._message_of(typed):
                     is_steered = True
                     await self._send(session, message, pb.IF_BUSY_STEER)
@@ -181,7 +194,7 @@ class _Conversation:
         if_busy: pb.IfBusy.ValueType = pb.IF_BUSY_UNSPECIFIED,
     ) -> AsyncRun | None:
         try:
-            with _naming_files(message):
+            with _naming_files(message), self._explaining_delay():
                 return await session.start(message, user=self._user, if_busy=if_busy)
         except TurngateError as error:
             advice = "\nTo send it again, attach its files again." if message[1:] else ""
@@ -190,6 +203,8 @@ class _Conversation:
 
     async def chat(self, setup: Setup) -> None:
         session = await self.open(setup)
+        if self.keyboard.is_terminal:
+            self.printer.remark(_HINT)
         active = (await session.get()).active_turn_id
         for item in reversed(await session.history(newest_first=True, limit=6)):
             # Following the active turn shows what it has said.

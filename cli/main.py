@@ -57,7 +57,10 @@ def dev(
     ),
     worker: Annotated[bool, typer.Option(help="Run a worker too.")] = True,
 ) -> None:
-    """Run everything on this machine: Postgres, Temporal, S3, the API and a worker."""
+    """Run everything on this machine: Postgres, Temporal, S3, the API and a worker.
+
+    If a usual port is taken, it chooses another and keeps it across restarts.
+    """
     from ..server.dev import run_everything
 
     run_everything(config, data_dir, worker)
@@ -139,8 +142,8 @@ def chat(
 ) -> None:
     """Talk to an agent.
 
-    `/attach FILE` adds a file to the next message, and the up arrow brings back earlier ones. Typing
-    during a turn steers it, Ctrl-C cancels it, and Ctrl-D leaves.
+    `/attach FILE` adds a file to the next message, and the up arrow brings back earlier ones.
+    Alt-Enter starts a new line. Typing during a turn steers it, Ctrl-C cancels it, and Ctrl-D leaves.
     """
     from . import conversation
 

@@ -10,7 +10,8 @@ from ..testing import Call, Reply, Request, Simulator
 def _respond(request: Request) -> Reply:
     said = request.last
     if said.role == "user" and said.text.startswith("/"):
-        name, _, arguments = said.text[1:].partition(" ")
+        # The text of attached files follows after a blank line.
+        name, _, arguments = said.text[1:].partition("\n\n")[0].partition(" ")
         return Reply(calls=[Call(name, arguments or "{}")])
     return Reply(f"{'The tool' if said.role == 'tool' else 'You'} said: {said.text}", delay=0.03)
 

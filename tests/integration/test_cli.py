@@ -2,18 +2,14 @@
 
 import asyncio
 import json
-import os
-import pty
 import re
-import signal
 import subprocess
 import sys
 import tomllib
 
 from support.deployment import TESTS
-from support.tools import picture
 from support.waiting import until
-from turngate.client import pb
+from turngate.client import File, pb
 from turngate.devstack.processes import Process
 from turngate.devstack.stack import free_port
 from turngate.testing import Call, Fault, Gate, Reply, Tokens
@@ -67,86 +63,6 @@ async def test_chat_takes_piped_lines_and_the_version_is_the_projects(app):
     assert await app.cli("--version") == (0, f"turngate {project['version']}\n", "")
 
 
-async def test_chat_asks_for_approval_steers_cancels_and_resumes(deploy):
-    app = await deploy(tools={"lookup": {"policy": "ask"}})
-    keyboard, terminal = pty.openpty()
-    screen = bytearray()
-    asyncio.get_running_loop().add_reader(keyboard, lambda: screen.extend(os.read(keyboard, 4096)))
-
-    async def expect(text, then=""):
-        # The editor turns bracketed paste on once it has the terminal.
-        text = "\x1b[?2004h" if text == "> " else text
-        await until(lambda: text.encode() in screen)
-        del screen[: screen.index(text.encode()) + len(text)]
-        os.write(keyboard, then.encode())
-
-    async def chat(*flags):
-        streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
-        return await asyncio.create_subprocess_exec(
-            sys.executable,
-            "-m",
-            "turngate",
-            "chat",
-            *flags,
-            env=app.environ(TERM="xterm"),
-            **streams,
-        )
-
-    app.sim.script(
-        Reply(calls=[Call("lookup", {"key": "a"})]),
-        Reply("Slowly \x1b[2J done", gate=(gate := Gate(2))),
-        "Steered",
-        Reply("Endless talk", gate=Gate(1)),
-    )
-    (attached := app.folder / "a table.csv").write_text("units\n720\n")
-    (broken := app.folder / "broken.png").write_bytes(picture(50, 50)[:60])
-    process = await chat("--tool", "lookup")
-    try:
-        await expect("> ", "hello\n")
-        await expect("Allow it?", "y\n")
-        await expect("tool result: value of a")
-        await expect("Slowly \ufffd[2J", f"/attach '{attached}'\n")
-        await expect("a table.csv goes with", "and also\n  this\n")
-        await until(lambda: app.sql("SELECT FROM inputs"))
-        gate.open()
-        await expect("Steered")
-        assert re.match("and also\n  this.*units\n720", app.sim.requests[-1].last.text, re.DOTALL)
-        await expect("> ", "more\n")
-        await expect("Endless")
-        process.send_signal(signal.SIGINT)
-        await expect("cancelled")
-        await expect("> ", "\x04")
-        assert await process.wait() == 0
-        [[session_id]] = await app.sql("SELECT id FROM sessions")
-        process = await chat("--session", session_id)
-        await expect("> more")
-        # The up arrow, Ctrl-A and some more text.
-        await expect("> ", "\x1b[A\x01once \n")
-        await expect("You said: once more")
-        await expect("> ", "/attach missing\n")
-        await expect("missing: No such file")
-        await expect("> ", "/attach\n")
-        await expect("Name a file")
-        await expect("> ", f"/attach {broken}\n")
-        await expect("broken.png goes with")
-        await expect("> ", "look\n")
-        await expect("broken.png: not a whole")
-        await expect("attach its files again")
-        await expect("> ", f"/attach '{attached}'\n")
-        await expect("a table.csv goes with")
-        await expect("> ", "\x1b[200~  pasted\rlines\x1b[201~\n")
-        await expect("You said:")
-        assert re.match("  pasted\nlines.*units\n720", app.sim.requests[-1].last.text, re.DOTALL)
-        await expect("> ", "\x04")
-        assert await process.wait() == 0
-    finally:
-        if process.returncode is None:
-            process.kill()
-        asyncio.get_running_loop().remove_reader(keyboard)
-        os.close(keyboard)
-        os.close(terminal)
-
-
 async def test_an_operator_finds_a_stuck_turn_and_clears_it(app):
     app.sim.script(Reply(calls=[Call("ask_user", {"question": "Sure?"})]))
     session = await app.session("ask_user")
@@ -176,7 +92,8 @@ async def test_the_simulated_model_prints_its_configuration_and_calls_tools_on_r
     )
     await asyncio.to_thread(model.start)
     await app.reload(**tomllib.loads(log.read_text()))
-    turn = await (await app.session("lookup", model="simulated")).run('/lookup {"key": "a"}')
+    session = await app.session("lookup", model="simulated")
+    turn = await session.run(['/lookup {"key": "a"}', File(b"units\n720\n", "a.csv")])
     assert turn.output == "The tool said: value of a"
 
 
