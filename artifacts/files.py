@@ -10,7 +10,7 @@ import filetype
 from ..contracts import limits
 from ..contracts.errors import TooCostly
 from ..contracts.history import File
-from ..contracts.text import byte_size, decoded, one_line, well_formed
+from ..contracts.text import byte_size, decoded, one_line, well_formed, with_plain_line_ends
 from ..isolation import helpers
 from .images import media_type_of
 
@@ -83,16 +83,12 @@ def _examine(data: bytes, name: str) -> Examined:
     try:
         text, strays = _BINARY.subn("", decoded(data))
         if not strays or (not known_type and strays <= _MOST_BINARY_SHARE * len(text)):
-            return Examined(text_type, _with_plain_line_ends(text).encode())
+            return Examined(text_type, with_plain_line_ends(text).encode())
     except UnicodeDecodeError:
         if not _BINARY.search(data.decode("latin-1")):
             problem = "it is not valid UTF-8 or UTF-16; save it as UTF-8"
             return Examined(text_type, problem=problem)
     return Examined(known_type or UNKNOWN)
-
-
-def _with_plain_line_ends(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _read_pdf(data: bytes) -> Examined:
@@ -110,7 +106,7 @@ def _read_pdf(data: bytes) -> Examined:
                     break
                 # U+FFFE stands for a hyphen at which a word was broken.
                 text = page.get_textpage().get_text_range()[: limits.PDF_TEXT_BYTES]
-                text = well_formed(_with_plain_line_ends(text).replace("\ufffe", "-").strip())
+                text = well_formed(with_plain_line_ends(text).replace("\ufffe", "-").strip())
                 texts.append(f"[Page {number}]\n{text or '[It has no text, and may be a scan.]'}")
                 size += byte_size(texts[-1])
                 page.close()

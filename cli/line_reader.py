@@ -18,6 +18,7 @@ from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 from prompt_toolkit.utils import get_cwidth
 
+from ..contracts.text import with_plain_line_ends
 from .terminal import printable
 
 
@@ -74,7 +75,7 @@ class LineReader:
             case Keys.ControlU:
                 self._erase_from(0)
             case Keys.BracketedPaste:
-                self._add(press.data.replace("\r\n", "\n").replace("\r", "\n"))
+                self._add(with_plain_line_ends(press.data))
             case key if key == Keys.Tab or not isinstance(key, Keys):
                 self._add(press.data)
 

@@ -13,6 +13,10 @@ def well_formed(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def with_plain_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def byte_size(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode())
 
