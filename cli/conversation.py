@@ -187,6 +187,15 @@ class _Conversation:
         ids = [turn.id for turn in turns]
         return next(iter(ids[ids.index(turn_id) + 1 :]), None)
 
+    async def start(
+        self,
+        session: AsyncSession,
+        message: list[str | File],
+        if_busy: pb.IfBusy.ValueType = pb.IF_BUSY_UNSPECIFIED,
+    ) -> AsyncRun:
+        with _naming_files(message), self._explaining_delay():
+            return await session.start(message, user=self._user, if_busy=if_busy)
+
     async def _send(
         self,
         session: AsyncSession,
@@ -194,8 +203,7 @@ class _Conversation:
         if_busy: pb.IfBusy.ValueType = pb.IF_BUSY_UNSPECIFIED,
     ) -> AsyncRun | None:
         try:
-            with _naming_files(message), self._explaining_delay():
-                return await session.start(message, user=self._user, if_busy=if_busy)
+            return await self.start(session, message, if_busy)
         except TurngateError as error:
             advice = "\nTo send it again, attach its files again." if message[1:] else ""
             self.printer.remark(f"{error}{advice}", "red")
@@ -274,8 +282,7 @@ def run(setup: Setup, prompt: str, attached: Sequence[Path], as_json: bool) -> i
     async def one_turn(client: AsyncClient) -> pb.Turn:
         conversation = _Conversation(client, is_quiet=as_json)
         session = await conversation.open(setup)
-        with _naming_files(message):
-            started = await session.start(message, user=setup.user)
+        started = await conversation.start(session, message)
         return await conversation.follow(started)
 
     turn = with_client(one_turn, "TURNGATE_API_KEY")
